@@ -1,0 +1,53 @@
+"""Compiled kernels, built at a moment of the caller's choosing so that no request waits for a compiler."""
+
+import importlib
+import logging
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+logger = logging.getLogger("sglang_vl_fastpath")
+
+
+class Kernel:
+    """The kernel in `kernels/<name>.py`, in its variants. Nothing is written to the installation."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._variants: dict[tuple[Hashable, ...], Any] = {}
+        self._lock = threading.Lock()
+
+    def is_built(self, *variant: Hashable) -> bool:
+        return self._variants.get(variant) is not None
+
+    def build(self, *variant: Hashable) -> Any:
+        """The compiled variant, or None, with one warning, if it cannot be built here."""
+        if variant not in self._variants:
+            with self._lock:
+                if variant not in self._variants:
+                    self._variants[variant] = self._try_compile(variant)
+        return self._variants[variant]
+
+    def _try_compile(self, variant: tuple[Hashable, ...]) -> Any:
+        try:
+            return importlib.import_module(f"{__package__}.kernels.{self._name}").compile_kernel(*variant)
+        except Exception as error:
+            logger.warning("cannot build the %s kernel, so plain torch serves: %r", self._name, error)
+            return None
+
+
+def is_dense(tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+    """Kernels take bare addresses, so every tensor passes this check first."""
+    return (
+        tensor.shape == shape and tensor.dtype == dtype and tensor.device == device and tensor.is_contiguous()
+    )
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two contiguous tensors share memory."""
+    first, second = a.data_ptr(), b.data_ptr()
+    return first < second + b.nbytes and second < first + a.nbytes
