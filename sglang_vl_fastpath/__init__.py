@@ -1,0 +1,55 @@
+"""A shorter time to first token for Qwen-VL and GLM-V on SGLang. Importing this turns the patches on."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches.determinism import why_exact
+from sglang_vl_fastpath.patching import children
+from sglang_vl_fastpath.patching.engine import Engine, Status
+from sglang_vl_fastpath.patching.settings import VARIABLE
+
+if TYPE_CHECKING:
+    from sglang_vl_fastpath.ops import compute_cu_seqlens_from_grid_numpy
+
+__version__ = "0.1.0"
+__all__ = ["Status", "apply", "compute_cu_seqlens_from_grid_numpy", "revert", "status"]
+
+_engine = Engine(PATCHES, os.path.join(os.path.dirname(__file__), "patches", "digests.json"), why_exact)
+
+
+def apply(setting: str | None = None) -> None:
+    """Turn on the patches that `setting` selects, here and in processes spawned from now on.
+
+    The default is the value of SGLANG_VL_FASTPATH, or `on`. A patch whose SGLang module has not been
+    imported yet is applied when it is. Raises ValueError, and changes nothing, on an unknown word.
+    """
+    if setting is None:
+        setting = os.environ.get(VARIABLE, "")
+    _engine.apply(setting)
+    if _engine.selected:
+        children.call_on_start(apply, setting)
+    else:
+        children.forget()
+
+
+def revert() -> None:
+    """Put back the very objects that were there before `apply`."""
+    apply("off")
+
+
+def status() -> list[Status]:
+    """Every patch with its state in this process, and how often its fast path has run."""
+    return _engine.status()
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, because the ops import torch.
+    if name == "compute_cu_seqlens_from_grid_numpy":
+        from sglang_vl_fastpath.ops import compute_cu_seqlens_from_grid_numpy
+
+        return compute_cu_seqlens_from_grid_numpy
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+apply()
