@@ -1,0 +1,66 @@
+"""The environment in which SGLang runs on a machine with no GPU and no system FFmpeg."""
+
+import ctypes.util
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+PLATFORM = "fastpath_plain_cpu"
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def sglang_environment(folder: Path) -> dict[str, str]:
+    """This process's environment, plus what SGLang needs here. Writes its support files to `folder`."""
+    env = dict(os.environ)
+    if not has_gpu() and not {"SGLANG_USE_CPU_ENGINE", "SGLANG_PLATFORM"} & env.keys():
+        _prepend(env, "PYTHONPATH", _write_platform(folder / "platform"))
+        env["SGLANG_PLATFORM"] = PLATFORM
+    if ffmpeg := _link_ffmpeg(folder / "ffmpeg"):
+        _prepend(env, "LD_LIBRARY_PATH", ffmpeg)
+    return env
+
+
+def use_cpu_platform(folder: Path) -> None:
+    """Let this process build SGLang's towers and processors on a plain CPU. Call it before importing them."""
+    if not has_gpu() and not {"SGLANG_USE_CPU_ENGINE", "SGLANG_PLATFORM"} & os.environ.keys():
+        sys.path.append(str(_write_platform(folder / "platform")))
+        _prepend(os.environ, "PYTHONPATH", folder / "platform")
+        os.environ["SGLANG_PLATFORM"] = PLATFORM
+
+
+def _prepend(env: "dict[str, str] | os._Environ[str]", name: str, folder: Path) -> None:
+    env[name] = os.pathsep.join(filter(None, [str(folder), env.get(name)]))
+
+
+def _write_platform(folder: Path) -> Path:
+    """A distribution of its own: declared in ours, the platform would load on production servers too."""
+    info = folder / f"{PLATFORM}-0.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {PLATFORM}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[sglang.srt.platforms]\n{PLATFORM} = {PLATFORM}:activate\n")
+    shutil.copyfile(Path(__file__).with_name("cpu_platform.py"), folder / f"{PLATFORM}.py")
+    return folder
+
+
+def _link_ffmpeg(folder: Path) -> Path | None:
+    """Link the FFmpeg libraries in PyAV's wheel under the plain names that torchcodec looks for."""
+    av = importlib.util.find_spec("av")
+    if ctypes.util.find_library("avcodec") or av is None or av.origin is None:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    for library in Path(av.origin).parent.with_name("av.libs").glob("*.so*"):
+        names = [library.name]
+        if plain := re.fullmatch(r"(lib(?:av|sw)\w+)-\w+(\.so\.\d+).*", library.name):
+            names.append(plain[1] + plain[2])
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+            (folder / name).symlink_to(library)
+    return folder

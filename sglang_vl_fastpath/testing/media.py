@@ -1,0 +1,52 @@
+"""Seeded pictures and clips that compress and decode much as real ones do."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+def picture(width: int, height: int, seed: int = 0) -> Image.Image:
+    """Smooth colour fields with a little grain."""
+    rng = np.random.default_rng(seed)
+    coarse = rng.integers(0, 256, (height // 48 + 2, width // 48 + 2, 3), dtype=np.uint8)
+    smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+    return Image.fromarray(smooth ^ rng.integers(0, 8, smooth.shape, dtype=np.uint8))
+
+
+def encode_image(image: Image.Image, format: str = "JPEG", **options: Any) -> bytes:
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def gif_clip(width: int, height: int, frames: int, seed: int = 0) -> bytes:
+    """A clip that Pillow alone can write."""
+    first, *rest = (picture(width, height, seed + i) for i in range(frames))
+    return encode_image(first, "GIF", save_all=True, append_images=rest, duration=250)
+
+
+def mp4_clip(
+    width: int, height: int, frames: int, fps: int = 30, seed: int = 0, variable_rate: bool = False
+) -> bytes:
+    """An H.264 clip that pans across a picture, with a key frame every two seconds. Needs PyAV."""
+    import av
+
+    scene = np.asarray(picture(2 * width, height, seed))
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=fps, options={"preset": "veryfast", "g": str(2 * fps)})
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        for index in range(frames):
+            left = abs((2 * index) % (2 * width) - width)
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(scene[:, left : left + width]), "rgb24")
+            frame.pts = index + (index * index // 8 if variable_rate else 0)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def data_url(data: bytes, kind: str = "image/jpeg") -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,182 @@
+"""SGLang's real towers and processors, built in this process without a server."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import os
+import pkgutil
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.testing.checkpoints import randomize, write_checkpoint
+from sglang_vl_fastpath.testing.environment import has_gpu, use_cpu_platform
+from sglang_vl_fastpath.testing.families import family_named
+
+
+@contextlib.contextmanager
+def setting(value: str) -> Iterator[None]:
+    """Run under one value of SGLANG_VL_FASTPATH, and then as stock."""
+    with _quiet():
+        sglang_vl_fastpath.apply(value)
+    try:
+        if value == "off":
+            assert all(patch.state == "off" for patch in sglang_vl_fastpath.status())
+        yield
+    finally:
+        sglang_vl_fastpath.revert()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    from sglang_vl_fastpath.patching.log import logger
+
+    level = logger.level
+    logger.setLevel("WARNING")
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def used() -> set[str]:
+    """The patches whose fast path has run since they were applied."""
+    return {patch.name for patch in sglang_vl_fastpath.status() if patch.calls}
+
+
+@functools.cache
+def scratch() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="fastpath-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def checkpoint(family: str, weights: bool = True) -> Path:
+    return write_checkpoint(family, scratch() / f"{family}{'' if weights else '-bare'}", weights)
+
+
+@functools.cache
+def prepare_imports() -> None:
+    """Call before the first import of `sglang.srt`."""
+    use_cpu_platform(scratch())
+
+
+def publish(family: str = "qwen2_vl", **options: Any) -> Any:
+    """Make server arguments known to SGLang, as a starting server does."""
+    prepare_imports()
+    from sglang.srt import runtime_context
+    from sglang.srt.server_args import ServerArgs
+
+    if not has_gpu():
+        options = {
+            "device": "cpu",
+            "attention_backend": "torch_native",
+            "mm_attention_backend": "sdpa",
+        } | options
+    arguments = ServerArgs(model_path=str(checkpoint(family, weights=False)), **options)
+    runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=_rank))
+    return arguments
+
+
+_rank = 0
+
+
+def start_ranks(rank: int = 0, size: int = 1, store: Path | None = None) -> None:
+    """Join the process group that a tower needs. Ranks meet through the file `store`."""
+    global _rank
+    if torch.distributed.is_initialized():
+        return
+    _rank = rank
+    publish(tp_size=size)
+    from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    init_distributed_environment(
+        world_size=size,
+        rank=rank,
+        local_rank=rank,
+        distributed_init_method=f"file://{store or scratch() / 'store'}",
+        backend="nccl" if has_gpu() else "gloo",
+    )
+    initialize_model_parallel()
+
+
+def build_tower(
+    family: str, dtype: torch.dtype = torch.bfloat16, tower_class: Any = None, **vision: Any
+) -> Any:
+    """The family's small tower with seeded weights; `vision` overrides its configuration."""
+    start_ranks()
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(checkpoint(family, weights=False)).vision_config
+    config.update({"num_dummy_heads": 0} | vision)
+    tower_class = tower_class or pkgutil.resolve_name(f"sglang.srt.models.{family_named(family).tower}")
+    factory._ROPE_DICT.clear()
+    with set_default_torch_dtype(dtype), torch.device("cuda" if has_gpu() else "cpu"):
+        tower = tower_class(config)
+    randomize(tower)
+    return tower.eval()
+
+
+def patches_for(
+    tower: Any, grid: Sequence[Sequence[int]], seed: int = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The arguments of the tower's forward for `grid`: seeded pixels, and the grid as the model passes it."""
+    if type(tower).__name__.startswith("Glm"):
+        grid = [(1, h, w) for t, h, w in grid for _ in range(t)]
+    shape = (sum(t * h * w for t, h, w in grid), tower.patch_embed.proj.weight[0].numel())
+    # Rounded to bfloat16, so that towers of every type see the same values.
+    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
+    return pixels.to(tower.device, tower.dtype), torch.tensor(grid)
+
+
+def build_processor(family: str, **options: Any) -> Any:
+    """SGLang's processor for the family, under the server arguments `options`. Call `shutdown` when done."""
+    arguments = publish(family, **options)
+    from sglang.srt.configs.model_config import get_config
+    from sglang.srt.managers.tokenizer_manager import get_processor
+    from sglang.srt.multimodal.processors.glm4v import Glm4vImageProcessor
+    from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
+
+    folder = str(checkpoint(family, weights=False))
+    kind = Glm4vImageProcessor if family_named(family).is_glm else QwenVLImageProcessor
+    processor = kind(get_config(folder, trust_remote_code=False), arguments, get_processor(folder), "default")
+    if hasattr(processor, "bind_model_dtype"):  # from 1.0 on
+        processor.bind_model_dtype(torch.bfloat16)
+    return processor
+
+
+async def process(processor: Any, text: str, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> Any:
+    """Prepare one request's media, as the HTTP process does."""
+    from sglang.srt.managers.io_struct import GenerateReqInput
+
+    request = GenerateReqInput(text=text, image_data=list(images) or None, video_data=list(videos) or None)
+    return await processor.process_mm_data_async(
+        image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
+    )
+
+
+def prepared(
+    processor: Any, family: str, images: Sequence[Any] = (), videos: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """All of a request's prepared media that reaches the scheduler, cache hashes included."""
+    output = asyncio.run(
+        process(processor, family_named(family).prompt(len(images), len(videos)), images, videos)
+    )
+    for item in output.mm_items:
+        item.set_pad_value()
+    fields = ("feature", "offsets", "hash", "pad_value", "model_specific_data")
+    return {
+        "input_ids": list(output.input_ids),
+        "positions": (output.mrope_positions, output.mrope_position_delta),
+        "items": [{name: getattr(item, name) for name in fields} for item in output.mm_items],
+    }

@@ -1,0 +1,147 @@
+"""Starts a real SGLang server on 127.0.0.1, and leaves no process of it behind."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import requests
+
+from sglang_vl_fastpath.testing.environment import has_gpu, sglang_environment
+
+CPU_FLAGS = (
+    "--device cpu --attention-backend torch_native --mm-attention-backend sdpa --sampling-backend pytorch "
+    "--disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-overlap-schedule --sleep-on-idle "
+    "--max-total-tokens 65536 --mem-fraction-static 0.3"
+).split()
+STOCK = (sys.executable, "-m", "sglang.launch_server")
+IMPORT_FIRST = (
+    sys.executable,
+    "-c",
+    "import sglang_vl_fastpath, runpy; runpy.run_module('sglang.launch_server', run_name='__main__')",
+)
+
+
+class ServerError(RuntimeError):
+    """The server did not start, or stopped. The message ends with its last lines."""
+
+
+class Server:
+    """Use as a context manager, or call `start`, `wait` and `stop` to boot several at once.
+
+    `setting` is the value of SGLANG_VL_FASTPATH, and None leaves it unset. Unless `command` says
+    otherwise, `off` starts stock SGLang and anything else imports the package first.
+    """
+
+    def __init__(
+        self,
+        model: Path | str,
+        setting: str | None,
+        flags: Sequence[str] = (),
+        command: Sequence[str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self.setting = setting
+        self._command = [
+            *(command or (STOCK if setting == "off" else IMPORT_FIRST)),
+            "--model-path",
+            str(model),
+        ]
+        self._command += [*([] if has_gpu() else CPU_FLAGS), *flags]
+        self._env = dict(env or {})
+        self._cleanup = contextlib.ExitStack()
+        self._http = requests.Session()
+        self._http.trust_env = False  # never send loopback traffic to a proxy
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start().wait()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *exc: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
+        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fastpath-server-")))
+        env = sglang_environment(folder) | self._env
+        env.pop("SGLANG_VL_FASTPATH", None)
+        if self.setting is not None:
+            env["SGLANG_VL_FASTPATH"] = self.setting
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        log = self._cleanup.enter_context((folder / "log").open("wb"))
+        self._log_file = Path(log.name)
+        self.process = subprocess.Popen(
+            [*self._command, "--host", "127.0.0.1", "--port", str(port)],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._cleanup.callback(self._kill)
+        return self
+
+    def wait(self, timeout: float = 1800, ready: str = "ready to roll") -> Self:
+        deadline = time.monotonic() + timeout
+        while ready not in self.log():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise self.error("the server did not start")
+            time.sleep(0.2)
+        return self
+
+    def stop(self) -> None:
+        self._cleanup.close()
+
+    def _kill(self) -> None:
+        processes = self.processes()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        for process in processes:  # those that left the group
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def processes(self) -> list[psutil.Process]:
+        """The HTTP process, then its descendants."""
+        try:
+            main = psutil.Process(self.process.pid)
+            return [main, *main.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def log(self) -> str:
+        return self._log_file.read_text(errors="replace")
+
+    def error(self, what: str) -> ServerError:
+        return ServerError(f"{what}; its last lines:\n" + "\n".join(self.log().splitlines()[-40:]))
+
+    def patches(self, event: str) -> dict[int, set[str]]:
+        """By process id, the patches that the log reports as `patched` or as `using`."""
+        found: dict[int, set[str]] = {}
+        for pid, names in re.findall(rf"sglang_vl_fastpath\[pid (\d+)\] INFO: {event} ([\w, ]+)", self.log()):
+            found.setdefault(int(pid), set()).update(names.split(", "))
+        return found
+
+    def post(self, path: str, body: Any = None, timeout: float = 300) -> requests.Response:
+        return self._http.post(self.url + path, json=body, timeout=timeout)
+
+
+def free_port() -> int:
+    """A port below the ephemeral range, since SGLang derives further ports by adding to it."""
+    while True:
+        port = 10000 + int.from_bytes(os.urandom(2)) % 10000
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
