@@ -1,24 +1,28 @@
 """M-RoPE positions of a prompt. The families differ only in how their spans are found."""
 
-from collections.abc import Callable, Iterator
-from itertools import repeat
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from sglang_vl_fastpath.ops.spans import Block, block, positions_from_spans, timed_block
+from sglang_vl_fastpath.ops.spans import (
+    Block,
+    IrregularPrompt,
+    Span,
+    block,
+    positions_from_spans,
+    timed_block,
+)
 
 # These put a timestamp before each frame, so every frame of a video is a span of its own.
 _SPAN_PER_FRAME = frozenset({"qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"})
 QWEN_MODEL_TYPES = _SPAN_PER_FRAME | {"qwen2_vl", "qwen2_5_vl"}
 
-Spans = tuple[list[int], list[Block]]
-
-
-class IrregularPrompt(ValueError):
-    """The input is not a prompt whose runs of media tokens match its grids one to one."""
+Spans = Iterable[Span]
 
 
 def get_rope_index(
@@ -42,6 +46,12 @@ def get_rope_index(
     ids = _prompts(input_ids, image_grid_thw, video_grid_thw)
     images = _merged(image_grid_thw, spatial_merge_size, ids.size)
     videos = _merged(video_grid_thw, spatial_merge_size, ids.size)
+    if second_per_grid_ts is not None and videos:
+        # Stock looks up an entry for every video span, even where it then ignores it.
+        spans = sum(t for t, _, _ in videos) if model_type in _SPAN_PER_FRAME else len(videos)
+        is_sequence = isinstance(second_per_grid_ts, list | tuple) or getattr(second_per_grid_ts, "ndim", 0)
+        if not is_sequence or len(second_per_grid_ts) < spans:
+            raise IrregularPrompt("second_per_grid_ts is too short")
     if model_type == "qwen2_5_vl":
         if not isinstance(tokens_per_second, int | float) or any(t > 1 for t, _, _ in images):
             raise IrregularPrompt("time cannot be scaled")
@@ -59,7 +69,7 @@ def get_rope_index(
         ):
             raise IrregularPrompt("vision starts and media tokens do not pair up")
         sources = [image_blocks if tokens[start] == image_token_id else video_blocks for start in starts]
-        return starts, _take_blocks(sources, starts, ends)
+        return zip(starts, ends, sources)
 
     return _index(ids, None, find_spans)
 
@@ -90,11 +100,11 @@ def get_rope_index_glm4v(
         # Frames and images share a token; the last video marker before a run says which it is.
         sources = [image_blocks] * len(starts)
         markers = ((row == opens) | (row == closes)).nonzero()[0].tolist()
-        firsts = np.searchsorted(starts, markers).tolist() if markers else []
+        firsts = [bisect(starts, marker) for marker in markers]
         for marker, first, stop in zip(markers, firsts, [*firsts[1:], len(starts)]):
             if row[marker] == opens:
                 sources[first:stop] = [frame_blocks] * (stop - first)
-        return starts, _take_blocks(sources, starts, ends)
+        return zip(starts, ends, sources)
 
     return _index(ids, _kept(attention_mask, ids), find_spans)
 
@@ -106,7 +116,7 @@ def _index(
     rows, deltas = [], np.empty((batch, 1), np.int64)
     for i in range(batch):
         row = ids[i] if kept is None else ids[i, kept[i]]
-        positions, end = positions_from_spans(len(row), *find_spans(row))
+        positions, end = positions_from_spans(len(row), find_spans(row))
         if kept is not None:
             padded = np.ones((3, length), np.int64)
             padded[:, kept[i]] = positions
@@ -166,8 +176,7 @@ def _blocks(shapes: list[tuple[int, int, int]]) -> Iterator[Block]:
 
 
 def _frame_blocks(shapes: list[tuple[int, int, int]]) -> Iterator[Block]:
-    for t, h, w in shapes:
-        yield from repeat(block(1, h, w), t)
+    return chain.from_iterable(repeat(block(1, h, w), t) for t, h, w in shapes)
 
 
 def _timed_blocks(
@@ -188,19 +197,6 @@ def _timed_blocks(
 
 def _runs(mask: np.ndarray) -> tuple[list[int], list[int]]:
     """Where each run of True starts and ends."""
-    edges = ((mask[1:] != mask[:-1]).nonzero()[0] + 1).tolist()
-    if mask[0]:
-        edges.insert(0, 0)
-    if len(edges) % 2:
-        edges.append(len(mask))
+    padded = np.frombuffer(b"\0%b\0" % mask.data, np.bool_)
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
     return edges[::2], edges[1::2]
-
-
-def _take_blocks(sources: list[Iterator[Block]], starts: list[int], ends: list[int]) -> list[Block]:
-    blocks = []
-    for source, start, end in zip(sources, starts, ends):
-        current = next(source, None)
-        if current is None or current.tokens != end - start:
-            raise IrregularPrompt("a run of media tokens does not match its grid")
-        blocks.append(current)
-    return blocks

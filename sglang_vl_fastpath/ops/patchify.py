@@ -41,9 +41,9 @@ def patchify(
     elif not is_dense(out, shape, table.dtype, cpu):
         raise ValueError(f"out must be a contiguous {table.dtype} tensor of shape {shape} on the CPU")
 
-    if kernel := CPU_KERNEL.build(table.itemsize):
+    if kernel := CPU_KERNEL.build(table.itemsize, patch):
         addresses = (out.data_ptr(), frames.data_ptr(), table.data_ptr())
-        work = partial(kernel, *addresses, tuple(frames.shape), frames.stride(), (patch, merge, temporal))
+        work = partial(kernel, *addresses, tuple(frames.shape), frames.stride(), (merge, temporal))
         split(work, steps * (height // block), out.nbytes)
     else:
         for step, target in enumerate(

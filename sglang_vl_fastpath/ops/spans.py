@@ -1,14 +1,19 @@
 """The M-RoPE core: turns the spans that media take in a prompt into (time, row, column) positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from sglang_vl_fastpath.ops.cache import geometry_cache
 
-_SHORT_TEXT = 64  # the text between a video's frames is a timestamp, and shorter than this
-_COUNTING = np.tile(np.arange(2048), (3, 1))
+Span = tuple[
+    int, int, Iterator["Block"]
+]  # its first token, the one after its last, and where its block comes from
+
+
+class IrregularPrompt(ValueError):
+    """The input is not a prompt whose runs of media tokens match its grids one to one."""
 
 
 class Block(NamedTuple):
@@ -33,45 +38,40 @@ def timed_block(times: np.ndarray, rows: int, columns: int) -> Block:
     return Block(positions.reshape(3, -1), positions[0].size, max(int(times.max()) + 1, rows, columns))
 
 
-def positions_from_spans(
-    length: int, starts: Sequence[int], blocks: Sequence[Block]
-) -> tuple[np.ndarray, int]:
-    """Positions (3, length) of a prompt with `blocks[i]` at token `starts[i]`, and the next free position.
-
-    Spans must be in order, apart and inside the prompt.
-    """
-    pieces, origins, sizes = [], [], []
-    joined: dict[int, np.ndarray] = {}
+def positions_from_spans(length: int, spans: Iterable[Span]) -> tuple[np.ndarray, int]:
+    """Positions (3, length) of a prompt, and the next free position. `spans` are in order and apart."""
+    out = np.empty((3, length), np.int64)
     cursor = origin = 0
-    previous = None
-    for start, current in zip(starts, blocks):
-        positions, tokens, extent = current
-        text = start - cursor
-        if current is previous and text < _SHORT_TEXT:
-            # Frames repeat, so each is one piece together with the text before it.
-            if text not in joined:
-                joined[text] = np.concatenate((_text(text), positions + text), axis=1)
-            pieces.append(joined[text])
-            origins.append(origin)
-            sizes.append(text + tokens)
-        else:
-            joined.clear()
-            pieces += (_text(text), positions)
-            origins += (origin, origin + text)
-            sizes += (text, tokens)
-        previous = current
-        cursor = start + tokens
-        origin += text + extent
-    pieces.append(_text(length - cursor))
-    origins.append(origin)
-    sizes.append(length - cursor)
-
-    result = np.concatenate(pieces, axis=1)
-    result += np.array(origins).repeat(sizes)
-    return result, origin + length - cursor
+    for text, current, count in _stretches(spans):
+        # Each stretch is `count` times some text and a block, written once and then shifted.
+        size, advance = text + current.tokens, text + current.extent
+        first = target = out[:, cursor : cursor + count * size]
+        if count > 1:
+            first = np.empty((3, size), np.int64)
+        first[:, :text] = np.arange(origin, origin + text)
+        np.add(current.positions, origin + text, out=first[:, text:])
+        if count > 1:
+            target.reshape(3, count, size)[:] = first[:, None]
+            target += np.arange(0, count * advance, advance).repeat(size)
+        cursor += count * size
+        origin += count * advance
+    end = origin + length - cursor
+    out[:, cursor:] = np.arange(origin, end)
+    return out, end
 
 
-def _text(length: int) -> np.ndarray:
-    if length <= _COUNTING.shape[1]:
-        return _COUNTING[:, :length]
-    return np.tile(np.arange(length), (3, 1))
+def _stretches(spans: Iterable[Span]) -> Iterator[tuple[int, Block, int]]:
+    """(text tokens, block, count) for spans that repeat, as a video's frames and timestamps do."""
+    last_text, last, tokens, count, cursor = 0, None, 0, 0, 0
+    for start, end, source in spans:
+        current = next(source, None)
+        if current is not last or start - cursor != last_text or end - start != tokens:
+            if current is None or current.tokens != end - start:
+                raise IrregularPrompt("a run of media tokens does not match its grid")
+            if last is not None:
+                yield last_text, last, count
+            last_text, last, tokens, count = start - cursor, current, end - start, 0
+        count += 1
+        cursor = end
+    if last is not None:
+        yield last_text, last, count

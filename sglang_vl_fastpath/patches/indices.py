@@ -7,7 +7,7 @@ import torch
 
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops.mrope import QWEN_MODEL_TYPES
-from sglang_vl_fastpath.ops.spans import block, positions_from_spans
+from sglang_vl_fastpath.ops.spans import Span, block, positions_from_spans
 from sglang_vl_fastpath.patching.sites import Site
 
 
@@ -46,13 +46,13 @@ def image_only_positions(
     if spans is None:
         return site.original(self, input_len, mm_items, dtype, device)
     site.patch.ran()
-    positions, end = positions_from_spans(input_len, *spans)
+    positions, end = positions_from_spans(input_len, spans)
     return torch.from_numpy(positions[:, None]).to(device), torch.full((1, 1), end - input_len, device=device)
 
 
-def _image_spans(items: Any, merge: int, length: int) -> tuple[list[int], list[Any]] | None:
+def _image_spans(items: Any, merge: int, length: int) -> list[Span] | None:
     """None unless every item is one image, in order, whose span fits its grid."""
-    starts, blocks, cursor = [], [], 0
+    spans, cursor = [], 0
     for item in items:
         grid = item.model_specific_data.get("image_grid_thw")
         if not (item.is_image() and isinstance(grid, torch.Tensor) and grid.shape == (1, 3)):
@@ -68,7 +68,6 @@ def _image_spans(items: Any, merge: int, length: int) -> tuple[list[int], list[A
             or shape[0] * shape[1] * shape[2] != last + 1 - start
         ):
             return None
-        starts.append(start)
-        blocks.append(block(*shape))
         cursor = last + 1
-    return (starts, blocks) if starts else None
+        spans.append((start, cursor, iter([block(*shape)])))
+    return spans or None

@@ -1,5 +1,6 @@
 """Adapters for transformers' image and video processors: resize as they do, then one pass to patches."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -29,7 +30,7 @@ class _Item(NamedTuple):
 def built(site: Site, self: Any, *args: Any, **kwargs: Any) -> None:
     site.original(self, *args, **kwargs)
     for item_size in (2, 4):
-        CPU_KERNEL.build(item_size)
+        CPU_KERNEL.build(item_size, self.patch_size)
 
 
 def with_sent_dtype(site: Site, self: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +114,7 @@ def _uncovered(site: Site, processor: Any, items: list[Any], options: Mapping[st
         return "the media is not 8-bit RGB on the CPU"
     if not options.get("do_resize") or not (options.get("do_normalize") or options.get("do_rescale")):
         return "resizing or scaling is switched off"
-    if not all(map(CPU_KERNEL.is_built, (2, 4))):
+    if not all(CPU_KERNEL.is_built(item_size, options["patch_size"]) for item_size in (2, 4)):
         return "its kernel was not built with the processor"
     return None
 
@@ -122,8 +123,6 @@ def _to_patches(
     site: Site, processor: Any, items: list[Any], options: Mapping[str, Any], keys: Sequence[str]
 ) -> Any:
     """The processor's result, or None if stock must make it."""
-    from transformers import BatchFeature
-
     if not site.patch.ready():
         return None
     if reason := _uncovered(site, processor, items, options):
@@ -146,7 +145,8 @@ def _to_patches(
     for item, size, t, rows in zip(items, sizes, steps, out.split(counts)):
         resize = partial(resize_to, processor, size=size, resample=options["resample"])
         _fill(rows.view(t, -1, rows.shape[1]), item, resize, table, options)
-    return BatchFeature(dict(zip(keys, (out, torch.tensor(grid)))), tensor_type=options.get("return_tensors"))
+    result_class = sys.modules[site.owner.__module__].BatchFeature  # images and videos each have their own
+    return result_class(dict(zip(keys, (out, torch.tensor(grid)))), tensor_type=options.get("return_tensors"))
 
 
 def _fill(

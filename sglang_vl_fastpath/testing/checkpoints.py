@@ -7,6 +7,7 @@ import torch
 
 from sglang_vl_fastpath.testing.families import Family, family_named
 
+_PRINTABLE = 94  # the first tokens of the byte alphabet, "!" to "~"
 _QWEN_TOKENS = ["vision_start", "vision_end", "image_pad", "video_pad"]
 _GLM_TOKENS = ["begin_of_image", "end_of_image", "begin_of_video", "end_of_video", "image", "video"]
 _CHAT_TEMPLATE = (
@@ -119,6 +120,7 @@ def _write_weights(config: Any, folder: Path) -> None:
     disable_progress_bar()
     model = AutoModelForImageTextToText.from_config(config)
     randomize(model)
+    model.lm_head.weight.data[_PRINTABLE:] = 0  # so every token is a whole character, and streams at once
     model.save_pretrained(folder)
     if config.model_type == "qwen3_vl_moe":
         # SGLang reads the released checkpoints' expert layout, [experts, in, out].

@@ -4,6 +4,7 @@ import ctypes.util
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -64,3 +65,8 @@ def _link_ffmpeg(folder: Path) -> Path | None:
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(library)
     return folder
+
+
+if __name__ == "__main__":  # for tools/run
+    for variable, value in sglang_environment(Path(sys.argv[1])).items() - os.environ.items():
+        print(f"export {variable}={shlex.quote(value)}")

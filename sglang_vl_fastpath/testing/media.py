@@ -48,5 +48,22 @@ def mp4_clip(
     return file.getvalue()
 
 
+def join_clips(*clips: bytes) -> bytes:
+    """Clips from `mp4_clip` of one size and rate, one after the other, without encoding them again."""
+    import av
+
+    file, stream, offset = io.BytesIO(), None, 0
+    with av.open(file, "w", format="mp4") as joined:
+        for clip in clips:
+            with av.open(io.BytesIO(clip)) as part:
+                source = part.streams.video[0]
+                stream = stream or joined.add_stream_from_template(source)
+                for packet in (packet for packet in part.demux(source) if packet.size):
+                    packet.pts, packet.dts, packet.stream = packet.pts + offset, packet.dts + offset, stream
+                    joined.mux(packet)
+                offset += source.duration
+    return file.getvalue()
+
+
 def data_url(data: bytes, kind: str = "image/jpeg") -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -139,44 +139,47 @@ def patches_for(
     return pixels.to(tower.device, tower.dtype), torch.tensor(grid)
 
 
-def build_processor(family: str, **options: Any) -> Any:
-    """SGLang's processor for the family, under the server arguments `options`. Call `shutdown` when done."""
-    arguments = publish(family, **options)
-    from sglang.srt.configs.model_config import get_config
-    from sglang.srt.managers.tokenizer_manager import get_processor
-    from sglang.srt.multimodal.processors.glm4v import Glm4vImageProcessor
-    from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
+class Processor:
+    """SGLang's processor for a family, under the server arguments `options`."""
 
-    folder = str(checkpoint(family, weights=False))
-    kind = Glm4vImageProcessor if family_named(family).is_glm else QwenVLImageProcessor
-    processor = kind(get_config(folder, trust_remote_code=False), arguments, get_processor(folder), "default")
-    if hasattr(processor, "bind_model_dtype"):  # from 1.0 on
-        processor.bind_model_dtype(torch.bfloat16)
-    return processor
+    def __init__(self, family: str, **options: Any) -> None:
+        arguments = publish(family, **options)
+        from sglang.srt.configs.model_config import get_config
+        from sglang.srt.managers.tokenizer_manager import get_processor
+        from sglang.srt.multimodal.processors.glm4v import Glm4vImageProcessor
+        from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
 
+        self.family = family_named(family)
+        folder = str(checkpoint(family, weights=False))
+        kind = Glm4vImageProcessor if self.family.is_glm else QwenVLImageProcessor
+        self.sglang = kind(
+            get_config(folder, trust_remote_code=False), arguments, get_processor(folder), "default"
+        )
+        if hasattr(self.sglang, "bind_model_dtype"):  # from 1.0 on
+            self.sglang.bind_model_dtype(torch.bfloat16)
 
-async def process(processor: Any, text: str, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> Any:
-    """Prepare one request's media, as the HTTP process does."""
-    from sglang.srt.managers.io_struct import GenerateReqInput
+    def close(self) -> None:
+        self.sglang.shutdown()
 
-    request = GenerateReqInput(text=text, image_data=list(images) or None, video_data=list(videos) or None)
-    return await processor.process_mm_data_async(
-        image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
-    )
+    async def process(self, text: Any, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> Any:
+        """Prepare one request's media, as the HTTP process does."""
+        from sglang.srt.managers.io_struct import GenerateReqInput
 
+        request = GenerateReqInput(
+            text=text, image_data=list(images) or None, video_data=list(videos) or None
+        )
+        return await self.sglang.process_mm_data_async(
+            image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
+        )
 
-def prepared(
-    processor: Any, family: str, images: Sequence[Any] = (), videos: Sequence[Any] = ()
-) -> dict[str, Any]:
-    """All of a request's prepared media that reaches the scheduler, cache hashes included."""
-    output = asyncio.run(
-        process(processor, family_named(family).prompt(len(images), len(videos)), images, videos)
-    )
-    for item in output.mm_items:
-        item.set_pad_value()
-    fields = ("feature", "offsets", "hash", "pad_value", "model_specific_data")
-    return {
-        "input_ids": list(output.input_ids),
-        "positions": (output.mrope_positions, output.mrope_position_delta),
-        "items": [{name: getattr(item, name) for name in fields} for item in output.mm_items],
-    }
+    def prepared(self, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> dict[str, Any]:
+        """All of a request's prepared media that reaches the scheduler, cache hashes included."""
+        output = asyncio.run(self.process(self.family.prompt(len(images), len(videos)), images, videos))
+        for item in output.mm_items:
+            item.set_pad_value()
+        fields = ("feature", "offsets", "hash", "pad_value", "model_specific_data")
+        return {
+            "input_ids": list(output.input_ids),
+            "positions": (output.mrope_positions, output.mrope_position_delta),
+            "items": [{name: getattr(item, name) for name in fields} for item in output.mm_items],
+        }

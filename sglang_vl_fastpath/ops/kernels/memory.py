@@ -74,9 +74,8 @@ def _widen(builder: Any, value: Any, dtype: torch.dtype) -> Any:
 def _narrow(builder: Any, value: Any, dtype: torch.dtype) -> Any:
     if dtype != torch.bfloat16:
         return builder.fptrunc(value, ir.HalfType()) if dtype == torch.float16 else value
-    # Round to nearest, ties to even. A NaN would round to something else, so it is set apart.
+    # Round to nearest, ties to even. A NaN stays one: made from bfloat16 values, its low bits are zero.
     bits = builder.bitcast(value, _I32)
     odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
     rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
-    is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+    return builder.trunc(rounded, _I16)

@@ -7,13 +7,13 @@ from numba import types
 from sglang_vl_fastpath.ops.kernels.memory import compile_serial, pointer_to
 
 
-def compile_kernel(item_size: int) -> Any:
+def compile_kernel(item_size: int, patch: int) -> Any:
     """Values are only moved, so one variant serves every type of `item_size` bytes."""
     bytes_at = pointer_to(types.uint8)
     values_at = pointer_to({2: types.uint16, 4: types.uint32}[item_size])
 
     @compile_serial(
-        "void(intp, intp, intp, UniTuple(intp, 4), UniTuple(intp, 4), UniTuple(intp, 3), intp, intp)"
+        "void(intp, intp, intp, UniTuple(intp, 4), UniTuple(intp, 4), UniTuple(intp, 2), intp, intp)"
     )
     def patchify(
         out_address: int,
@@ -21,14 +21,14 @@ def compile_kernel(item_size: int) -> Any:
         table_address: int,
         shape: tuple[int, int, int, int],
         strides: tuple[int, int, int, int],
-        sizes: tuple[int, int, int],
+        sizes: tuple[int, int],
         start: int,
         stop: int,
     ) -> None:
         out, pixels, table = values_at(out_address), bytes_at(pixels_address), values_at(table_address)
         frames, _, height, width = shape
         frame_stride, channel_stride, row_stride, column_stride = strides
-        patch, merge, temporal = sizes
+        merge, temporal = sizes
         area = patch * patch
         plane = temporal * area
         bands = height // (patch * merge)

@@ -1,0 +1,5 @@
+import sys
+
+from sglang_vl_fastpath.cli import main
+
+sys.exit(main())

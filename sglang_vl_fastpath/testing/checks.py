@@ -1,0 +1,167 @@
+"""The comparisons with stock that `verify` runs. Each raises AssertionError on a mismatch."""
+
+import asyncio
+import contextlib
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.testing import parts, prompts
+from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
+from sglang_vl_fastpath.testing.environment import has_gpu
+from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+from sglang_vl_fastpath.testing.media import encode_image, gif_clip, picture
+
+_GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
+# Two heads of 64, which every GPU back end takes.
+_WIDTH = {"qwen2_vl": {"embed_dim": 128}}
+
+
+class Patched:
+    """`with patched():` runs a block under the user's setting, and notes which patches it used."""
+
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+        self.used: set[str] = set()
+        self.raised = False
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with parts.setting(self.setting):
+            try:
+                yield
+            except Exception:
+                self.raised = True
+                raise
+            finally:
+                self.used |= parts.used()
+
+
+def cu_seqlens(patched: Patched) -> None:
+    from sglang.srt.models import utils
+
+    grid = torch.tensor([*_GRID, (0, 4, 4)])
+    stock = utils.compute_cu_seqlens_from_grid_numpy(grid)
+    with patched():
+        assert_identical(utils.compute_cu_seqlens_from_grid_numpy(grid), stock)
+
+
+def positions(model_types: tuple[str, ...], patched: Patched) -> None:
+    rng = random.Random(0)
+    samples = [prompts.random_prompt(model_type, rng) for model_type in model_types for _ in range(20)]
+    function = prompts.sglang_function(samples[0].function)
+    stock = [function(**prompt.arguments()) for prompt in samples]
+    with patched():
+        assert_identical([function(**prompt.arguments()) for prompt in samples], stock)
+
+
+def tower(family: str, patched: Patched) -> None:
+    build = partial(parts.build_tower, family, **_WIDTH.get(family, {"hidden_size": 128}))
+    stock = _forward(build(torch.bfloat16))
+    with patched():
+        ours = _forward(build(torch.bfloat16))
+        is_exact = all(patch.kind == "exact" for patch in sglang_vl_fastpath.status() if patch.calls)
+    if is_exact:
+        assert_identical(ours, stock)
+    else:
+        assert_within_rounding(ours, stock, _in_float32(build))
+
+
+def _forward(tower: Any) -> torch.Tensor:
+    return tower(*parts.patches_for(tower, _GRID))
+
+
+def _in_float32(build: Callable[..., Any]) -> torch.Tensor:
+    """Stock's plain code, since a GPU's attention and norm kernels take no float32."""
+    parts.start_ranks()
+    parts.publish(mm_attention_backend="sdpa")
+    try:
+        tower = build(torch.float32)
+        for module in tower.modules():
+            if hasattr(module, "forward_native"):
+                module._forward_method = module.forward_native
+        return _forward(tower)
+    finally:
+        parts.publish()
+
+
+def media(family: str, patched: Patched, video: bool) -> None:
+    images = [] if video else [encode_image(picture(500, 333)), encode_image(picture(97, 640), "PNG")]
+    videos = [gif_clip(200, 120, 11)] if video else []
+
+    def prepare() -> Any:
+        with contextlib.closing(parts.Processor(family)) as processor:
+            return processor.prepared(images, videos)
+
+    stock = prepare()
+    with patched():
+        assert_identical(prepare(), stock)
+
+
+def grid_limit(patched: Patched) -> None:
+    huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]]}
+    with patched(), contextlib.closing(parts.Processor("qwen2_vl")) as processor:
+        if any(patch[:2] == ("grid_limit", "applied") for patch in sglang_vl_fastpath.status()):
+            with contextlib.suppress(ValueError):
+                asyncio.run(processor.process(FAMILIES["qwen2_vl"].prompt(1), [huge]))
+                raise AssertionError("a huge grid was accepted")
+
+
+def request_tracking(patched: Patched) -> None:
+    """`disconnects` only notes the client on its way to stock's code, which must still get the request."""
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.managers.tokenizer_manager import DisaggregationMode, TokenizerManager
+
+    def track() -> list[str]:
+        manager = TokenizerManager.__new__(TokenizerManager)
+        manager.rid_to_state, manager.enable_trace, manager.disaggregation_mode = (
+            {},
+            False,
+            DisaggregationMode.NULL,
+        )
+        request = GenerateReqInput(text="hello", rid="first")
+        request.normalize_batch_and_arguments()
+        manager._init_req_state(request, None)
+        return list(manager.rid_to_state)
+
+    stock = track()
+    with patched():
+        assert_identical(track(), stock)
+
+
+def interpreted_triton(patched: Patched) -> None:
+    """With no GPU the towers never reach the Triton kernel, so run it in Triton's interpreter."""
+    with patched():
+        is_selected = any(
+            patch.name == "triton" and patch.state != "off" for patch in sglang_vl_fastpath.status()
+        )
+    if is_selected and not has_gpu():
+        import triton  # noqa: F401 (its absence is no mismatch)
+
+        command = [sys.executable, "-m", "sglang_vl_fastpath.testing.triton_check"]
+        done = subprocess.run(
+            command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+        )
+        patched.used.add("triton")
+        if done.returncode:
+            raise AssertionError(done.stderr.strip().rpartition("\n")[2])
+
+
+CHECKS: dict[str, Callable[[Patched], None]] = {
+    "cu_seqlens": cu_seqlens,
+    "Qwen's positions": partial(positions, prompts.MODEL_TYPES[:-1]),
+    "GLM's positions": partial(positions, ("glm4v",)),
+    **{f"the {family} tower": partial(tower, family) for family in TOWERS},
+    **{f"{family} images": partial(media, family, video=False) for family in TOWERS[1:]},
+    **{f"{family} video": partial(media, family, video=True) for family in TOWERS[1:]},
+    "the grid limit": grid_limit,
+    "request tracking": request_tracking,
+    "the Triton kernel in its interpreter": interpreted_triton,
+}

@@ -1,0 +1,38 @@
+"""Compares the Triton add-norm kernel with the reference. With TRITON_INTERPRET=1 it needs no GPU."""
+
+from itertools import product
+
+import torch
+
+from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES
+from sglang_vl_fastpath.ops.kernels.add_norm_triton import launch
+from sglang_vl_fastpath.testing import reference
+
+
+def check(device: str) -> None:
+    torch.manual_seed(0)
+    for dtype, width, centred, adds in product(
+        FLOAT_TYPES, (72, 1152, 1280, 1536), (False, True), (False, True)
+    ):
+        x, residual = (torch.randn(3, width, device=device).add(0.5).to(dtype) for _ in range(2))
+        parameters = [torch.randn(width, device=device).to(dtype) for _ in range(1 + centred)]
+        plain = reference.add_layer_norm if centred else reference.add_rms_norm
+        expected = plain(*(tensor.float() for tensor in (x, residual * adds, *parameters)))
+
+        out = x if adds else torch.empty_like(x)
+        launch(
+            out,
+            x,
+            residual if adds else None,
+            parameters[0],
+            parameters[1] if centred else None,
+            1e-6,
+            centred,
+        )
+        tolerance = max(torch.finfo(dtype).eps, 1e-5)
+        for found, wanted in zip((out, residual if adds else x), expected):
+            torch.testing.assert_close(found.float(), wanted, rtol=tolerance, atol=1e-5)
+
+
+if __name__ == "__main__":
+    check("cpu")

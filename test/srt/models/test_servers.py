@@ -1,0 +1,74 @@
+"""Real servers on generated checkpoints, stock against patched."""
+
+import contextlib
+import time
+
+import requests
+from parameterized import parameterized
+from PIL import ImageOps
+
+from sglang_vl_fastpath.testing import answers
+from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.media import encode_image, join_clips, mp4_clip, picture
+from support.servers import (
+    ROUNDING,
+    ServerTestCase,
+    ask,
+    ask_all,
+    booted,
+    requests_for,
+    server_for,
+    stock_answers,
+)
+
+
+class TestServers(ServerTestCase):
+    @parameterized.expand(FAMILIES)
+    def test_family(self, family):
+        servers = [
+            server_for(family, "off"),
+            server_for(family, "exact", "--mm-processor-worker-num", "1"),  # as on CUDA
+            server_for(family, "on"),
+        ]
+        with booted(*servers) as (stock, exact, on):
+            stock_answers[family] = expected = ask_all(stock, family)
+            self.assertNotIn("sglang_vl_fastpath[", stock.log())
+            for server in (exact, on):
+                self.assert_agree(ask_all(server, family), expected, server.setting)
+                self.assert_used(server, family, server.setting)
+
+            mirrored = encode_image(ImageOps.mirror(picture(320, 240, seed=1)))
+            moved = ask(stock, answers.request(FAMILIES[family], [mirrored]))
+            self.assertGreater(answers.largest_difference(moved, expected["image"]), ROUNDING)
+
+            self.check_bad_requests(stock, exact, family)
+            self.check_a_disconnect(exact, family)
+            exact.post("/flush_cache?timeout=60").raise_for_status()
+            self.assertEqual(ask_all(exact, family), expected)
+
+    def check_bad_requests(self, stock, patched, family):
+        kind = FAMILIES[family]
+        image, clip = encode_image(picture(99, 77)), mp4_clip(64, 48, 30)
+        for media in ([[image[:600]], []], [[b""], []], [[], [clip[:900]]], [[], [b""]]):
+            replies = [server.post("/generate", answers.request(kind, *media)) for server in (stock, patched)]
+            self.assertFalse(replies[0].ok)
+            self.assertEqual(replies[1].status_code, replies[0].status_code)
+
+        huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]], "pixel_values": [[0.0]]}
+        memory = patched.processes()[0].memory_info().rss
+        reply = patched.post("/generate", {"input_ids": [1, 2, 3], "image_data": [huge]}, timeout=60)
+        self.assertEqual((reply.status_code, "the limit is" in reply.text), (400, True), reply.text)
+        self.assertLess(patched.processes()[0].memory_info().rss - memory, 64 << 20)
+
+        if family == "qwen2_5_vl":  # stock never answers this one
+            stray = requests_for(family)["image"] | {"text": kind.prompt(1) + "<|image_pad|>"}
+            self.assertEqual(patched.post("/generate", stray, timeout=60).status_code, 400)
+
+    def check_a_disconnect(self, server, family):
+        body = answers.request(FAMILIES[family], [], [join_clips(*[mp4_clip(1280, 720, 60)] * 60)])
+        with contextlib.suppress(requests.Timeout):
+            server.post("/generate", body, timeout=0.5)
+        deadline = time.monotonic() + 60
+        while "client disconnected while its video" not in server.log():
+            self.assertLess(time.monotonic(), deadline, server.error("the video was not cancelled"))
+            time.sleep(0.1)

@@ -1,0 +1,130 @@
+"""However the server is started, every process that needs a patch has it.
+
+`python -c` is how `test_servers.py` starts its servers.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from sglang_vl_fastpath.testing import answers, parts
+from sglang_vl_fastpath.testing.environment import has_gpu
+from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.media import encode_image, picture
+from sglang_vl_fastpath.testing.server import CPU_FLAGS, free_port
+from support import run_python
+from support.servers import (
+    ServerTestCase,
+    ask,
+    ask_all,
+    booted,
+    expected_patches,
+    requests_for,
+    server_for,
+    stock_answers_for,
+)
+
+FAMILY = "qwen3_vl"
+SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
+TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+
+SCRIPT = """
+if __name__ == "__main__":  # so the children do not import it along with this file
+    import sglang_vl_fastpath
+    import runpy
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+"""
+ENGINE = """
+import argparse, json, sys
+import sglang
+from sglang.srt.server_args import ServerArgs
+import sglang_vl_fastpath  # after SGLang's own imports
+
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+engine = sglang.Engine(server_args=ServerArgs.from_cli_args(parser.parse_args()))
+replies = {name: engine.generate(prompt=body.pop("text"), **body) for name, body in json.load(sys.stdin).items()}
+print("REPLIES", json.dumps(replies))
+engine.shutdown()
+"""
+
+
+class TestWaysToStart(ServerTestCase):
+    def check(self, server, setting):
+        self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), setting)
+        self.assert_used(server, FAMILY, setting)
+
+    def test_sglang_serve_with_and_without_the_variable(self):
+        servers = [server_for(FAMILY, setting, command=SERVE) for setting in ("exact", None)]
+        with booted(*servers) as (turned_on, only_installed):
+            self.check(turned_on, "exact")
+            self.assertEqual(ask_all(only_installed, FAMILY), stock_answers_for(FAMILY))
+            self.assertNotIn("sglang_vl_fastpath[", only_installed.log())
+
+    def test_a_script_with_two_tokenizer_workers(self):
+        script = parts.scratch() / "launch.py"
+        script.write_text(SCRIPT)
+        with server_for(
+            FAMILY, None, "--tokenizer-worker-num", "2", command=[sys.executable, str(script)]
+        ) as server:
+            self.check(server, "on")
+            workers = [p.pid for p in server.processes() if "tokenizer_worker" in " ".join(p.cmdline())]
+            patched = server.patches("patched")
+            self.assertEqual(["qwen_media" in patched.get(pid, ()) for pid in workers], [True, True])
+
+    def test_engine(self):
+        flags = [
+            "--model-path",
+            parts.checkpoint(FAMILY),
+            "--port",
+            free_port(),
+            *([] if has_gpu() else CPU_FLAGS),
+        ]
+        done = run_python(
+            "-c", ENGINE, *flags, input=json.dumps(requests_for(FAMILY)), start_new_session=True
+        )
+        self.assertIn("REPLIES", done.stdout, done.stderr[-3000:])
+        replies = json.loads(done.stdout.partition("REPLIES")[2].splitlines()[0])
+        self.assert_agree(
+            {k: answers.logprobs(v) for k, v in replies.items()}, stock_answers_for(FAMILY), "on"
+        )
+        for name in set().union(*expected_patches(FAMILY)):
+            self.assertIn(f"using {name}\n", done.stderr)
+
+    def test_tensor_parallel(self):
+        servers = [server_for(FAMILY, setting, "--tp-size", "2", env=TWO_CORES) for setting in ("off", "on")]
+        with booted(*servers) as (stock, patched):
+            self.assert_agree(ask_all(patched, FAMILY), ask_all(stock, FAMILY), "on")
+            for count in (5, 6):  # stock all-reduces its position table differently from six images on
+                images = [
+                    encode_image(picture(*[(256, 256), (320, 256)][i % 2], seed=10 * count + i))
+                    for i in range(count)
+                ]
+                body = answers.request(FAMILIES[FAMILY], images)
+                self.assert_agree({count: ask(patched, body)}, {count: ask(stock, body)}, "on")
+            towers = [names for names in patched.patches("using").values() if "qwen3_vl_layout" in names]
+            self.assertEqual(towers, [{"qwen3_vl_layout", "qwen3_vl_norm"}] * 2)
+            self.assertIn("the position table is sharded", patched.log())
+
+    def test_data_parallel(self):
+        with server_for(FAMILY, "exact", "--dp-size", "2", env=TWO_CORES) as server:
+            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "exact")
+            self.assert_used(server, FAMILY, "exact", schedulers=2)
+
+    def test_encoder_only(self):
+        server = server_for(FAMILY, "on", "--encoder-only", "--tp-size", "2", env=TWO_CORES)
+        self.addCleanup(server.stop)
+        server.start().wait(600, ready="Uvicorn running")
+        for modality in ("image", "video"):
+            body = {
+                "mm_items": requests_for(FAMILY)[modality][f"{modality}_data"],
+                "modality": modality.upper(),
+            }
+            reply = server.post(
+                "/encode", body | {"req_id": modality, "num_parts": 1, "part_idx": 0, "embedding_port": None}
+            )
+            self.assertTrue(reply.ok, server.error(reply.text))
+        used = list(server.patches("using").values())
+        self.assertEqual(
+            sum("qwen3_vl_layout" in names for names in used), 2, server.error("a rank was missed")
+        )
+        self.assertLessEqual({"qwen_pixels", "qwen_video_stream"}, set().union(*used))

@@ -1,0 +1,90 @@
+import contextlib
+import functools
+
+from sglang_vl_fastpath.testing import answers, parts
+from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.server import Server
+from support import TestCase
+from support.towers import tower_patches
+
+# Logits near 4 move in steps of 1/64 in bfloat16. `test_servers.py` shows that wrong input moves them more.
+ROUNDING = 0.05
+
+
+@functools.cache
+def requests_for(family):
+    images = [encode_image(picture(*size, seed=1)) for size in ((320, 240), (150, 400), (320, 240))]
+    images[2] = encode_image(picture(320, 240, seed=2))
+    clip = mp4_clip(192, 128, 100)
+    make = functools.partial(answers.request, FAMILIES[family])
+    return {
+        "image": make(images[:1]),
+        "images": make(images),
+        "video": make([], [clip]),
+        "both": make(images[1:2], [clip]),
+    }
+
+
+def ask(server, body):
+    reply = server.post("/generate", body)
+    if not reply.ok:
+        raise server.error(f"the server answered {reply.status_code}: {reply.text[:500]}")
+    return answers.logprobs(reply.json())
+
+
+def ask_all(server, family):
+    return {name: ask(server, body) for name, body in requests_for(family).items()}
+
+
+@contextlib.contextmanager
+def booted(*servers):
+    """Boots them at the same time."""
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            stack.callback(server.stop)
+            server.start()
+        yield [server.wait(600) for server in servers]
+
+
+def server_for(family, setting, *flags, **options):
+    return Server(parts.checkpoint(family), setting, flags, **options)
+
+
+def expected_patches(family, setting="on"):
+    """Those that the HTTP process uses, and those that the scheduler uses."""
+    tower = family.removesuffix("_moe")
+    prefix = "glm" if family == "glm4v" else "qwen"
+    http = {f"{prefix}_{name}" for name in ("mrope", "media", "video_stream", "pixels")} | {
+        "grid_limit",
+        "disconnects",
+    }
+    http |= {"qwen3_image_mrope"} if tower == "qwen3_vl" else set()
+    return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}
+
+
+stock_answers = {}
+
+
+def stock_answers_for(family):
+    """Booted once in a run."""
+    if family not in stock_answers:
+        with server_for(family, "off") as stock:
+            assert "sglang_vl_fastpath[" not in stock.log()
+            stock_answers[family] = ask_all(stock, family)
+    return stock_answers[family]
+
+
+class ServerTestCase(TestCase):
+    def assert_agree(self, ours, stock, setting):
+        if setting == "exact":
+            self.assertEqual(ours, stock)
+        for name in stock:
+            self.assertLessEqual(answers.largest_difference(ours[name], stock[name]), ROUNDING, name)
+
+    def assert_used(self, server, family, setting, schedulers=1):
+        http, tower = expected_patches(family, setting)
+        used = list(server.patches("using").values())
+        self.assertEqual([names for names in used if names & tower], [tower] * schedulers)
+        self.assertLessEqual(http, set().union(*used))
+        self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING")

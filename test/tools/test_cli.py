@@ -1,0 +1,52 @@
+import json
+import unittest
+
+from sglang_vl_fastpath.patches import PATCHES
+from support import run_python
+
+# Rotary tables with rows and columns swapped, and cu_seqlens off by one
+WRONG_PATCHES = """
+import sys
+from sglang_vl_fastpath import ops
+from sglang_vl_fastpath.ops import geometry
+from sglang_vl_fastpath.testing import verify
+
+coordinates, cu_seqlens = geometry.coordinates, ops.compute_cu_seqlens_from_grid_numpy
+geometry.coordinates = lambda *shape: coordinates(*shape)[:, ::-1].copy()
+ops.compute_cu_seqlens_from_grid_numpy = lambda grid: cu_seqlens(grid) + 1
+sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrope"))
+"""
+
+
+def cli(*arguments, setting=None):
+    return run_python("-m", "sglang_vl_fastpath", *arguments, setting=setting)
+
+
+class TestStatus(unittest.TestCase):
+    def test_json(self):
+        report = json.loads(cli("status", "--json", setting="exact,-glm_mrope").stdout)
+        rows = {row.pop("name"): row for row in report["patches"]}
+        self.assertEqual(list(rows), [patch.name for patch in PATCHES])
+        self.assertEqual(
+            rows["qwen2_vl_layout"], {"state": "applies", "reason": "", "kind": "exact", "models": "Qwen2-VL"}
+        )
+        self.assertEqual(rows["glm_mrope"]["reason"], "switched off with -glm_mrope")
+        self.assertEqual(rows["glm4v_norm"]["state"], "off")
+        self.assertRegex(report["versions"]["sglang"], r"^\d")
+
+
+class TestVerify(unittest.TestCase):
+    def test_every_patch_is_checked(self):
+        done = cli("verify", setting="on,+triton")
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.assertIn(f"{len(PATCHES)} patches agree with stock", done.stdout, done.stderr)
+
+    def test_wrong_patches_are_caught(self):
+        done = run_python("-c", WRONG_PATCHES, setting="off")
+        self.assertEqual(done.returncode, 1, done.stderr)
+        for line in ("cu_seqlens +MISMATCH", "qwen2_vl_layout +MISMATCH", "qwen_mrope +ok"):
+            self.assertRegex(done.stdout, line)
+
+    def test_nothing_to_check(self):
+        done = cli("verify", setting="off")
+        self.assertEqual((done.returncode, "Nothing could be checked" in done.stdout), (2, True))

@@ -1,0 +1,143 @@
+"""Sends one round of a workload to a server, through SGLang's own benchmark client, and sums it up."""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+import importlib.util
+import re
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+import psutil
+
+from bench.workloads import Messages, Workload, chat
+from sglang_vl_fastpath.testing.server import Server
+
+OUTPUT_TOKENS = 8
+_TEXT_INTERVAL = 0.1
+_PING_INTERVAL = 0.02
+
+Metrics = dict[tuple[str, str], float]  # (metric, unit) -> value
+
+
+@functools.cache
+def _sglang_client() -> Any:
+    options = Namespace(
+        disable_stream=False, disable_ignore_eos=False, print_requests=False, cache_report=False, header=None
+    )
+    if importlib.util.find_spec("sglang.benchmark.traffic_requests"):  # from 1.0 on
+        client = importlib.import_module("sglang.benchmark.traffic_requests")
+        return client.async_request_openai_chat_completions, functools.partial(
+            client.RequestFuncInput, args=options
+        )
+    client = importlib.import_module("sglang.benchmark.serving")
+    client.set_global_args(options)
+    return client.async_request_openai_chat_completions, client.RequestFuncInput
+
+
+async def _send(server: Server, messages: Messages, tokens: int) -> Any:
+    send, request = _sglang_client()
+    url = f"{server.url}/v1/chat/completions"
+    reply = await send(request(messages, url, 0, tokens, "default", "", None, {}))
+    if not reply.success:
+        raise server.error(f"a request failed ({reply.error.strip()[-400:]})")
+    return reply
+
+
+async def _text_clients(server: Server, until: asyncio.Future[Any]) -> list[float]:
+    """New clients arrive at a steady rate. Clients that waited for each reply would hide a stall."""
+    sent = []
+    while not until.done():
+        sent.append(asyncio.create_task(_send(server, chat(f"{len(sent)}: hello"), 1)))
+        await asyncio.wait([until], timeout=_TEXT_INTERVAL)
+    return [reply.ttft for reply in await asyncio.gather(*sent)]
+
+
+async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
+    """Of a client that needs the HTTP process and not the model."""
+    longest = 0.0
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(None)) as session:
+        while not until.done():
+            start = time.perf_counter()
+            async with session.get(f"{server.url}/ping") as reply:
+                await reply.read()
+            longest = max(longest, time.perf_counter() - start)
+            await asyncio.wait([until], timeout=_PING_INTERVAL)
+    return longest
+
+
+async def _round(
+    server: Server, requests: list[Messages], with_text_clients: bool, concurrency: int
+) -> Metrics:
+    slots = asyncio.Semaphore(concurrency)
+
+    async def send(messages: Messages) -> Any:
+        async with slots:
+            return await _send(server, messages, OUTPUT_TOKENS)
+
+    start = time.perf_counter()
+    media = asyncio.gather(*map(send, requests))
+    if with_text_clients:
+        text, wait, _ = await asyncio.gather(
+            _text_clients(server, media), _longest_wait(server, media), media
+        )
+        return _spread("text TTFT", text) | {("longest wait for the HTTP process", "ms"): 1e3 * wait}
+    replies = await media
+    seconds = time.perf_counter() - start
+    return _spread("TTFT", [reply.ttft for reply in replies]) | {
+        ("TPOT", "ms"): 1e3
+        * float(np.mean([(r.latency - r.ttft) / max(r.output_len - 1, 1) for r in replies])),
+        ("ITL", "ms"): 1e3 * float(np.median([gap for reply in replies for gap in reply.itl] or [0])),
+        ("requests", "per s"): len(replies) / seconds,
+        ("output tokens", "per s"): sum(reply.output_len for reply in replies) / seconds,
+    }
+
+
+def _spread(name: str, seconds: list[float]) -> Metrics:
+    values = {"mean": np.mean(seconds), "median": np.median(seconds), "P99": np.percentile(seconds, 99)}
+    return {(f"{name} {label}", "ms"): 1e3 * float(value) for label, value in values.items()}
+
+
+def _memory_mib(pid: int, field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0.0
+
+
+def flush_caches(server: Server) -> None:
+    """Empty the prefix, embedding and preprocessing caches, which SGLang refuses while a request runs."""
+    for _ in range(100):
+        if server.post("/flush_cache").ok:
+            return
+        time.sleep(0.1)
+    raise server.error("the caches could not be flushed")
+
+
+def run_round(server: Server, workload: Workload, number: int, concurrency: int) -> Metrics:
+    requests = workload.requests(number)
+    flush_caches(server)
+    pid = server.process.pid
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # restarts the kernel's record of the peak
+    memory, cpu = _memory_mib(pid, "VmRSS"), sum(psutil.Process(pid).cpu_times()[:2])
+    metrics = asyncio.run(_round(server, requests, workload.with_text_clients, concurrency))
+    if not workload.with_text_clients:
+        spent = sum(psutil.Process(pid).cpu_times()[:2]) - cpu
+        metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
+        metrics["HTTP process peak memory", "MiB"] = _memory_mib(pid, "VmHWM")
+        metrics["HTTP process rise in memory", "MiB"] = _memory_mib(pid, "VmHWM") - memory
+    return metrics
+
+
+def logprobs(server: Server, messages: Messages) -> list[tuple[str, float]]:
+    """The greedy answer's tokens with their logprobs, which SGLang's client does not keep."""
+    flush_caches(server)
+    body = {"model": "default", "messages": messages, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
+    reply = server.post("/v1/chat/completions", body | {"logprobs": True, "ignore_eos": True}, timeout=3600)
+    if not reply.ok:
+        raise server.error(f"a request failed ({reply.text[:400]})")
+    return [(entry["token"], entry["logprob"]) for entry in reply.json()["choices"][0]["logprobs"]["content"]]

@@ -1,0 +1,46 @@
+"""The `ops` command."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from bench import index_cases, kernel_cases, tower_cases
+from bench.peers import PLAIN, has_sglang
+from bench.report import describe
+from bench.results import Results
+from bench.timing import Case, measure
+
+OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
+    cases.__name__: cases
+    for cases in (
+        index_cases.get_rope_index,
+        index_cases.get_rope_index_glm4v,
+        index_cases.compute_cu_seqlens_from_grid_numpy,
+        index_cases.vision_layout,
+        kernel_cases.add_rms_norm,
+        kernel_cases.add_layer_norm,
+        kernel_cases.add_pos_embed,
+        kernel_cases.patchify,
+        kernel_cases.image_processor,
+        tower_cases.tower,
+        tower_cases.tower_whole,
+    )
+}
+
+
+@torch.no_grad()
+def run(results: Results, names: Sequence[str], device: torch.device, rounds: int, match: str) -> None:
+    torch.manual_seed(0)
+    logging.getLogger("sglang_vl_fastpath").setLevel(logging.WARNING)  # patches come and go every round
+    if not has_sglang():
+        results.notes.append(
+            f"SGLang is not installed. The baseline is '{PLAIN}' (sglang_vl_fastpath.testing.reference), "
+            "and the processor and tower cases are left out."
+        )
+    for name in names:
+        for case in OPS[name](device):
+            if match in case.size:
+                results.rows.append(row := measure(case, rounds))
+                print(f"{row.name}, {row.case}: {describe(row.ratio())}", file=sys.stderr, flush=True)

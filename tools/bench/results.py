@@ -1,0 +1,110 @@
+"""Measurements, how two sides are compared, and the stored form."""
+
+import dataclasses
+import json
+import os
+import platform
+import re
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import stats
+
+FORMAT_VERSION = 1
+CONFIDENCE = 0.99  # a report has dozens of rows; at 95% some would differ by chance alone
+NOISE_FLOOR = 1.02  # two boots of one server differ by this much, and repeating rounds does not reveal it
+_PACKAGES = ("sglang-vl-fastpath", "sglang", "torch", "transformers", "numpy", "numba", "triton")
+
+
+class Ratio(NamedTuple):
+    """How many times better ours is, with its confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        if self.low > NOISE_FLOOR:
+            return "better"
+        return "worse" if self.high < 1 / NOISE_FLOOR else "no measurable difference"
+
+
+@dataclass
+class Row:
+    """One metric of one case. The first side is the baseline, the second is ours, and the rest are peers."""
+
+    name: str
+    case: str
+    metric: str
+    unit: str
+    samples: dict[str, list[float]]  # for each side, one value a round
+    higher_is_better: bool = False
+
+    def ratio(self, against: str | None = None) -> Ratio | None:
+        """From the ratios within each round, which cancels the drift of a noisy machine."""
+        baseline, ours, *_ = self.samples.values()
+        other = np.array(self.samples[against] if against else baseline)
+        if len(ours) < 2 or min(*ours, *other) <= 0:
+            return None
+        logs = np.log(other / ours) * (-1 if self.higher_is_better else 1)
+        margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
+        return Ratio(*np.exp([logs.mean(), logs.mean() - margin, logs.mean() + margin]).tolist())
+
+
+@dataclass
+class Results:
+    command: str
+    options: dict[str, Any]
+    hardware: dict[str, Any]
+    packages: dict[str, str]
+    created: str
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    agreement: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, command: str, options: dict[str, Any]) -> "Results":
+        installed = {dist.name.replace("_", "-"): dist.version for dist in metadata.distributions()}
+        packages = {name: installed[name] for name in _PACKAGES if name in installed}
+        packages |= {"python": platform.python_version()}
+        return cls(command, options, _hardware(), packages, datetime.now(UTC).isoformat(timespec="seconds"))
+
+    def save(self, file: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
+        for entry, row in zip(stored["rows"], self.rows):
+            ratio = row.ratio()  # for other readers; `load` works it out again
+            entry["ratio"] = ratio and ratio._asdict() | {"verdict": ratio.verdict}
+        file.write_text(json.dumps(stored, indent=1, default=str) + "\n")
+
+    @classmethod
+    def load(cls, file: Path) -> "Results":
+        stored = json.loads(file.read_bytes())
+        version = stored.pop("format_version", None) if isinstance(stored, dict) else None
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{file} has format version {version}; this release reads version {FORMAT_VERSION}"
+            )
+        try:
+            rows = [Row(**{k: v for k, v in row.items() if k != "ratio"}) for row in stored.pop("rows")]
+            return cls(**stored, rows=rows)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{file} is not a complete result: {error}") from None
+
+
+def _hardware() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+    }

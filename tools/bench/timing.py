@@ -1,0 +1,80 @@
+"""Times the sides of one case in alternating rounds, after checking their outputs against each other."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bench.results import Row
+from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.parts import setting, used
+
+OURS = "fastpath"
+FLOOR = "copy"  # moves the same bytes and computes nothing, so its output is not checked
+_SECONDS_A_SAMPLE = 0.05
+
+
+@dataclass
+class Side:
+    call: Callable[[], Any]
+    patch: str | None = None  # runs with the patches on, and this one must be used
+
+
+@dataclass
+class Case:
+    name: str
+    size: str
+    sides: dict[str, Side]  # the baseline, ours, then peers
+    check: Callable[[Any, Any], None] = assert_identical
+    reset: Callable[[], Any] = lambda: None  # restores inputs that a side overwrites
+    excluded: Callable[[], float] = lambda: 0.0  # running total of the seconds that do not count
+    metric: str = "time"
+
+
+def measure(case: Case, rounds: int) -> Row:
+    repeats = _check(case)
+    samples: dict[str, list[float]] = {name: [] for name in case.sides}
+    for index in range(rounds):
+        for name in list(case.sides)[:: -1 if index % 2 else 1]:
+            with setting("on" if case.sides[name].patch else "off"):
+                case.reset()
+                if repeats[name] > 1:
+                    case.sides[name].call()  # the other sides have pushed its data out of the caches
+                samples[name].append(1e3 * _seconds(case, case.sides[name], repeats[name]))
+    return Row(case.name, case.size, case.metric, "ms", samples)
+
+
+def _check(case: Case) -> dict[str, int]:
+    """Compare each side's output with the baseline's, and find how many calls make up its sample."""
+    repeats, expected = {}, None
+    for name, side in case.sides.items():
+        with setting("on" if side.patch else "off"):
+            case.reset()
+            output = side.call()
+            if side.patch and side.patch not in used():
+                raise AssertionError(f"{case.name}, {case.size}: {side.patch} did not run")
+            if expected is None:
+                expected = copy.deepcopy(output)  # later calls may write to it
+            elif name != FLOOR:
+                try:
+                    case.check(output, expected)
+                except AssertionError as error:
+                    raise AssertionError(f"{case.name}, {case.size}: {name} differs: {error}") from error
+            repeats[name] = max(1, int(_SECONDS_A_SAMPLE / _seconds(case, side, 1)))
+    return repeats
+
+
+def _seconds(case: Case, side: Side, repeats: int) -> float:
+    start = now() - case.excluded()
+    for _ in range(repeats):
+        side.call()
+    return (now() - case.excluded() - start) / repeats
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

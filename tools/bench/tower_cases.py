@@ -1,0 +1,100 @@
+"""Cases of SGLang's towers at the real models' width and depth."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from bench.peers import STOCK, has_sglang
+from bench.timing import OURS, Case, Side, now
+from bench.workloads import MIXED_SIZES
+from sglang_vl_fastpath.ops.cache import geometry_cache
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import distance
+from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+
+
+def _grid(family: str, sizes: list[tuple[int, int]], steps: int = 1) -> list[tuple[int, int, int]]:
+    block = 2 * FAMILIES[family].patch_size
+    return [(steps, 2 * round(height / block), 2 * round(width / block)) for width, height in sizes]
+
+
+def _close(ours: torch.Tensor, stock: torch.Tensor) -> None:
+    """Rounding to bfloat16 adds up over some thirty blocks. The tests hold the exact bound."""
+    if not (found := distance(ours, stock)) < 0.08:
+        raise AssertionError(f"the relative distance is {found:.3g}")
+
+
+class _Clock:
+    """Adds up the time inside the modules that it wraps."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def wrap(self, module: Any, forward: Callable[..., Any]) -> None:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = now()
+            result = forward(*args, **kwargs)
+            self.seconds += now() - start
+            return result
+
+        module.forward = timed
+
+
+def _hollow_tower(family: str, clock: _Clock) -> Any:
+    """Attention, MLP and mergers give way to cheap stand-ins: their time is left out anyway."""
+    sizes = {"mlp_ratio": 1, "hidden_size": 64} if family == "qwen2_vl" else {}
+    sizes = sizes or {"intermediate_size": 64, "out_hidden_size": 64}
+    with parts.setting("on"):
+        tower = parts.build_tower(family, **FAMILIES[family].real_vision | sizes)
+    for block in tower.blocks:
+        clock.wrap(block.attn, lambda x, **_: x * 0.25)
+        clock.wrap(block.mlp, lambda x: x * 0.125)
+    for merger in (tower.merger, *getattr(tower, "deepstack_merger_list", ())):
+        clock.wrap(merger, lambda x: x.flatten(1)[:: 1 if family == "glm4v" else 4, :64].clone())
+    for projection in (tower.patch_embed, *([tower.downsample] if family == "glm4v" else [])):
+        clock.wrap(projection, projection.forward)
+    return tower
+
+
+def _case(
+    name: str, family: str, size: str, tower: Any, grid: Any, unseen: bool = False, **options: Any
+) -> Case:
+    call = partial(tower, *parts.patches_for(tower, grid))
+
+    def ours() -> torch.Tensor:
+        if unseen:
+            geometry_cache.clear()
+        return call()
+
+    return Case(
+        name,
+        f"{family}, {size}",
+        {STOCK: Side(call), OURS: Side(ours, f"{family}_layout")},
+        _close,
+        **options,
+    )
+
+
+def _outside_attention(family: str) -> Iterator[Case]:
+    clock = _Clock()
+    options = {"excluded": lambda: clock.seconds, "metric": "time outside attention and MLP"}
+    case = partial(_case, "tower", family, tower=_hollow_tower(family, clock), **options)
+    yield case("1080p", grid=_grid(family, [(1920, 1080)]))
+    yield case("16 mixed images", grid=_grid(family, MIXED_SIZES))
+    yield case("8-step video", grid=_grid(family, [(640, 360)], steps=8))
+    yield case("640x480, never seen", grid=_grid(family, [(640, 480)]), unseen=True)
+    yield case("smallest image, never seen", grid=[(1, 2, 2)], unseen=True)
+
+
+def tower(device: torch.device) -> Iterator[Case]:
+    for family in TOWERS if has_sglang() else ():
+        yield from _outside_attention(family)
+
+
+def tower_whole(device: torch.device) -> Iterator[Case]:
+    for family in TOWERS if has_sglang() else ():
+        with parts.setting("on"):
+            whole = parts.build_tower(family, **FAMILIES[family].real_vision)
+        yield _case("tower_whole", family, "640x480", whole, _grid(family, [(640, 480)]))

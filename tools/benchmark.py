@@ -1,0 +1,154 @@
+"""Measures sglang_vl_fastpath against stock SGLang on this machine. See docs/benchmarks.md."""
+
+import argparse
+import importlib.util
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+os.environ["SGLANG_VL_FASTPATH"] = "off"  # each side sets its own
+
+try:
+    import torch
+
+    from bench import ops, report, workloads
+    from bench.results import Results
+    from sglang_vl_fastpath.patches import PATCHES
+    from sglang_vl_fastpath.patching.settings import switched_off
+    from sglang_vl_fastpath.testing.families import FAMILIES
+    from sglang_vl_fastpath.testing.parts import checkpoint
+except ModuleNotFoundError as missing:
+    sys.exit(f"{missing}. Install the benchmark's needs with: pip install '.[bench]'")
+
+
+def at_least(smallest: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < smallest:
+            raise argparse.ArgumentTypeError(f"must be at least {smallest}")
+        return int(text)
+
+    return number
+
+
+def parse_arguments() -> argparse.Namespace:
+    outputs = argparse.ArgumentParser(add_help=False)
+    outputs.add_argument("--json", type=Path, metavar="FILE", help="write the results with every sample")
+    outputs.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
+    outputs.add_argument("--chart", type=Path, metavar="FILE", help="draw the gains, as .png or .svg")
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    one = commands.add_parser("ops", parents=[outputs], help="each op beside stock and its peers")
+    one.add_argument(
+        "--only", nargs="+", choices=ops.OPS, default=list(ops.OPS), metavar="OP", help=", ".join(ops.OPS)
+    )
+    one.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name holds this text")
+    one.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    one.add_argument("--rounds", type=at_least(2), default=9)
+
+    two = commands.add_parser(
+        "serve", parents=[outputs], allow_abbrev=False, help="two real servers; other flags go to SGLang"
+    )
+    model = two.add_mutually_exclusive_group()
+    model.add_argument("--family", nargs="+", choices=FAMILIES, default=["qwen3_vl"], help="generated models")
+    model.add_argument("--model-path", help="your own model")
+    two.add_argument(
+        "--workload", nargs="+", choices=workloads.GENERATED, help="default: all, or only --folder"
+    )
+    two.add_argument("--folder", type=Path, help="send each image and video in this folder")
+    two.add_argument("--setting", default="on", help="of the second server; off compares stock with stock")
+    two.add_argument("--rounds", type=at_least(2), default=5)
+    two.add_argument("--concurrency", type=at_least(1), default=1)
+    two.add_argument("--seed", type=at_least(0), default=0)
+    two.add_argument(
+        "--together",
+        action=argparse.BooleanOptionalAction,
+        help="keep both servers up, or boot each in turn (default: together for a generated model on a CPU)",
+    )
+
+    three = commands.add_parser("report", parents=[outputs], help="show stored results again")
+    three.add_argument("file", type=Path)
+
+    args, flags = parser.parse_known_args()
+    args.sglang_flags = [flag for flag in flags if flag != "--"]
+    if flags and args.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    if any(flag.partition("=")[0] in ("--host", "--port") for flag in flags):
+        parser.error("the benchmark chooses the host and the ports")
+    if getattr(args, "device", None) == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device")
+    for file in filter(None, (args.json, args.markdown, args.chart)):
+        if not file.parent.is_dir():
+            parser.error(f"there is no folder {file.parent}")
+    return args
+
+
+def serve(args: argparse.Namespace, results: Results) -> None:
+    if importlib.util.find_spec("sglang") is None:
+        raise ValueError("serve needs SGLang, which is not installed")
+    from bench.serve import Comparison
+
+    is_stock = len(switched_off(args.setting, PATCHES)) == len(PATCHES)
+    chosen = [workloads.from_folder(args.folder)] if args.folder else []
+    names = args.workload or (() if args.folder else workloads.GENERATED)
+    chosen += [workloads.generated(name, args.seed, args.concurrency) for name in names]
+    settings = {"stock": "off"} | ({"stock again": "off"} if is_stock else {"fastpath": args.setting})
+    fits_twice = not args.model_path and not torch.cuda.is_available()
+    together = fits_twice if args.together is None else args.together
+    for name in [args.model_path] if args.model_path else args.family:
+        model = args.model_path or str(checkpoint(name))
+        Comparison(
+            name, model, args.sglang_flags, settings, chosen, args.rounds, args.concurrency, together
+        ).run(results)
+    if not args.model_path:
+        results.notes.append(
+            "The model is small and random, so host work weighs far more than with a real one."
+        )
+
+
+def publish(args: argparse.Namespace, results: Results) -> None:
+    print(report.render(results))
+    if args.json:
+        results.save(args.json)
+    if args.markdown:
+        args.markdown.write_text(report.render(results, markdown=True))
+    if args.chart:
+        report.chart(results, args.chart)
+
+
+def main() -> int:
+    args = parse_arguments()
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, which stops the servers
+        signal.signal(stop, signal.default_int_handler)
+    results = Results.start(args.command, vars(args))
+    try:
+        if args.command == "report":
+            results = Results.load(args.file)
+        elif args.command == "ops":
+            ops.run(results, args.only, torch.device(args.device), args.rounds, args.match)
+        else:
+            serve(args, results)
+        if not results.rows:
+            raise ValueError("nothing was measured" + "".join(f"\n{note}" for note in results.notes))
+    except (KeyboardInterrupt, AssertionError, OSError, RuntimeError, ValueError) as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if results.rows:
+            results.notes.append("The run stopped early, so these results are incomplete.")
+            publish(args, results)
+        print(
+            "interrupted" if interrupted else f"error: {error}",
+            *getattr(error, "__notes__", ()),
+            sep="\n",
+            file=sys.stderr,
+        )
+        return 130 if interrupted else 1
+    publish(args, results)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
