@@ -91,6 +91,8 @@ def get_rope_index_glm4v(
     if len({media, opens, closes}) < 3:
         raise IrregularPrompt("special tokens share an id")
     ids = _prompts(input_ids, image_grid_thw, video_grid_thw)
+    if ids.dtype != np.int64:
+        raise IrregularPrompt("GLM's input_ids must be int64")
     merge = hf_config.vision_config.spatial_merge_size
     image_blocks = _blocks(_merged(image_grid_thw, merge, ids.size))
     frame_blocks = _frame_blocks(_merged(video_grid_thw, merge, ids.size))

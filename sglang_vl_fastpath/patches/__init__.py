@@ -1,5 +1,7 @@
 """The catalogue of patches. Adapters are named, not imported, so that reading it loads no torch."""
 
-from sglang_vl_fastpath.patches.catalogue import indices, media, towers
+from sglang_vl_fastpath.patches.catalogue.indices import INDEX_PATCHES
+from sglang_vl_fastpath.patches.catalogue.media import MEDIA_PATCHES
+from sglang_vl_fastpath.patches.catalogue.towers import TOWER_PATCHES
 
-PATCHES = (*indices.PATCHES, *towers.PATCHES, *media.PATCHES)
+PATCHES = (*INDEX_PATCHES, *TOWER_PATCHES, *MEDIA_PATCHES)

@@ -18,6 +18,7 @@ from sglang_vl_fastpath.patching.sites import Site
 _PLAIN_PROCESSORS = {"Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor", "Glm4vProcessor"}
 _NORMALIZATION = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _CHUNK_BYTES = 8 << 20
+_EVERY_BYTE = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
 
 _sent_dtype: ContextVar[torch.dtype | None] = ContextVar("fastpath_sent_dtype", default=None)
 
@@ -138,8 +139,7 @@ def _to_patches(
         return None
 
     # Stock's own arithmetic on every byte value, so that looking a byte up gives the same bits.
-    ramp = torch.arange(256, dtype=torch.uint8).repeat(1, 3, 1, 1)
-    table = processor.rescale_and_normalize(ramp, *(options[name] for name in _NORMALIZATION)).reshape(3, 256)
+    table = processor.rescale_and_normalize(_EVERY_BYTE, *(options[name] for name in _NORMALIZATION)).reshape(3, 256)
     table = table.to(_sent_dtype.get() or table.dtype)
     out = allocate((sum(counts), 3 * temporal * patch * patch), table.dtype)
     for item, size, t, rows in zip(items, sizes, steps, out.split(counts)):

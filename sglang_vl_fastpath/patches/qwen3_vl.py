@@ -41,7 +41,7 @@ class Tower(PatchedTower):
         return x.add_(self.tower.fast_pos_embed_interpolate_from_list(grid))
 
     def attention_arguments(self, layout: Layout) -> Arguments:
-        extra = {}
+        extra: dict[str, Any] = {"flashinfer_max_seqlen": 0}
         # From 1.0 on, SDPA gets the boundaries on the host as well.
         if (
             not self.patch.releases["sglang"].startswith("0.")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -105,6 +106,19 @@ def media(family: str, patched: Patched, video: bool) -> None:
         assert_identical(prepare(), stock)
 
 
+def shared_memory(patched: Patched) -> None:
+    from sglang.srt.managers.mm_utils import ShmPointerMMData
+
+    def send(features: torch.Tensor) -> Any:
+        sent = ShmPointerMMData(features, precomputed_hash=7)
+        return sorted(vars(sent)), pickle.loads(pickle.dumps(sent)).materialize()
+
+    features = torch.randn(1001, 1176).bfloat16()[1:]
+    stock = send(features)
+    with patched():
+        assert_identical(send(features), stock)
+
+
 def grid_limit(patched: Patched) -> None:
     huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]]}
     with patched(), contextlib.closing(parts.Processor("qwen2_vl")) as processor:
@@ -161,6 +175,7 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     **{f"the {family} tower": partial(tower, family) for family in TOWERS},
     **{f"{family} images": partial(media, family, video=False) for family in TOWERS[1:]},
     **{f"{family} video": partial(media, family, video=True) for family in TOWERS[1:]},
+    "shared memory": shared_memory,
     "the grid limit": grid_limit,
     "request tracking": request_tracking,
     "the Triton kernel in its interpreter": interpreted_triton,

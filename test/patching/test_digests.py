@@ -29,7 +29,7 @@ class TestDigests(unittest.TestCase):
     def test_the_same_on_every_python(self):
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "m.py").write_text(SAMPLE, encoding="utf-8")
-            self.assertEqual(source.digest(Path(folder), "p.m:Sample"), "DIGEST")
+            self.assertEqual(source.digest(Path(folder), "p.m:Sample"), "487d7529284d2089")
 
     @needs_sglang
     def test_every_patch_applies_to_the_installed_sglang(self):

@@ -24,29 +24,31 @@ def compile_kernel(dtype: torch.dtype, centred: bool) -> Any:
             shift[i] = load(bias, i) if bias else np.float32(0)
 
         for first in range(start * width, stop * width, width):
-            total = np.float32(0)
+            total = squares = mean = np.float32(0)
             if residual:
                 for i in range(width):
                     value = load(x, first + i) + load(residual, first + i)
                     store(residual, first + i, value)
                     row[i] = value
-                    total += value if centred else value * value
+                    total += value
+                    squares += value * value
             else:
                 for i in range(width):
                     value = load(x, first + i)
                     row[i] = value
-                    total += value if centred else value * value
+                    total += value
+                    squares += value * value
             if centred:
-                # From the deviations, since E[x^2] - E[x]^2 cancels when the mean is large.
                 mean = total / np.float32(width)
-                total = np.float32(0)
-                for i in range(width):
-                    value = row[i] - mean
-                    row[i] = value
-                    total += value * value
-            factor = np.float32(1) / np.sqrt(total / np.float32(width) + eps)
+                if total * mean < squares * np.float32(0.5):
+                    squares -= total * mean
+                else:  # the mean is so large that this difference would cancel
+                    squares = np.float32(0)
+                    for i in range(width):
+                        squares += (row[i] - mean) * (row[i] - mean)
+            factor = np.float32(1) / np.sqrt(squares / np.float32(width) + eps)
             for i in range(width):
-                value = row[i] * factor * scale[i]
+                value = (row[i] - mean if centred else row[i]) * factor * scale[i]
                 store(out, first + i, value + shift[i] if centred else value)
 
     return add_norm

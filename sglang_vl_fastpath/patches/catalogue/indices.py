@@ -17,7 +17,7 @@ def _mrope(name: str, function: str, models: str, why: str) -> Patch:
     )
 
 
-PATCHES = (
+INDEX_PATCHES = (
     Patch(
         "cu_seqlens",
         "exact",

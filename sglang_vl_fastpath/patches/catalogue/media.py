@@ -20,6 +20,7 @@ _DECODING = (f"{_READER}.get_frames_as_tensor", f"{_READER}._parallel_decode")
 _READER_STATE = (f"{_READER}.__init__", f"{_READER}.close", f"{_READER}._check_batch_size")
 _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
 _GLM_VIDEO = "transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor"
+_TRANSPORT = "sglang.srt.managers.mm_utils"
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
 
 
@@ -78,7 +79,7 @@ def _pixels(name: str, models: str, callers: tuple[str, ...], image: str, videos
     )
 
 
-PATCHES = (
+MEDIA_PATCHES = (
     _off_loop(
         "qwen_media",
         QWEN,
@@ -148,5 +149,16 @@ PATCHES = (
         (f"{_GLM}._call_processor",),
         "transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
         (_GLM_VIDEO,),
+    ),
+    Patch(
+        "shared_memory",
+        "exact",
+        "all that send media to the scheduler",
+        why="Stock copies features through a fresh mapping, one page fault at a time, on the event loop.",
+        retire_when="stock writes to the segment, or preprocesses into it",
+        modules=(_TRANSPORT,),
+        replaces={f"{_TRANSPORT}:ShmPointerMMData.__init__": adapter("transport:share")},
+        takes_over=(f"{_TRANSPORT}:ShmPointerMMData._create_posix_segment",),
+        relies_on=(f"{_TRANSPORT}:ShmPointerMMData",),
     ),
 )

@@ -77,7 +77,7 @@ def _family(
     return patches
 
 
-PATCHES = (
+TOWER_PATCHES = (
     *_family(
         "qwen2_vl",
         "Qwen2-VL",

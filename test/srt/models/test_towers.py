@@ -71,7 +71,9 @@ class TestOutputs(TestCase):
             last = next(
                 getattr(mlp, name) for name in ("fc2", "linear_fc2", "down_proj") if hasattr(mlp, name)
             )
-            last.weight.data[:2] *= 8192  # a few massive channels, as in the real models
+            # Massive channels, as in the real models. With only one or two, the few patches where they
+            # cancel would decide the distance, for stock and for us by chance.
+            last.weight.data[:16] *= 8192
             return tower
 
         tower = large(torch.float16)
@@ -199,5 +201,5 @@ class TestCounts(TestCase):
                     tower(pixels, grid)
             return [tensor for tensor in found.tensors if tensor is not grid]
 
-        self.assertTrue(reads("off"))
         self.assertEqual(reads("on"), [])
+        self.assertTrue(reads("off"))

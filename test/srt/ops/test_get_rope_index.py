@@ -42,7 +42,7 @@ def damaged(prompt, rng):
     special = range(prompts.IMAGE, prompts.VIDEO_END + 1)
     near_media = [i for i, token in enumerate(prompt.ids) if token in special]
     place, grids = rng.choice(near_media), rng.choice([g for g in (prompt.images, prompt.videos) if g])
-    match rng.randrange(8):
+    match rng.randrange(9):
         case 0:
             prompt.ids[place] = rng.choice([7, *special])
         case 1:
@@ -59,6 +59,8 @@ def damaged(prompt, rng):
             row = list(grids[0])
             row[rng.randrange(3)] += rng.choice([-20, -2, -1, 1, 2])
             grids[0] = row
+        case 8:
+            return prompt.arguments() | {"input_ids": torch.tensor([prompt.ids], dtype=torch.int32)}
         case 7:
             return prompt.arguments() | {
                 "second_per_grid_ts": rng.choice([[], [-1.0] * 99, [float("nan")] * 99])
@@ -116,7 +118,7 @@ class TestAgainstStock(TestCase):
         calls = [prompt.arguments() for prompt in samples] + [
             batch_of(*pair) for pair in zip(samples[:20], samples[20:])
         ]
-        calls += [call | {"input_ids": call["input_ids"].int()} for call in calls[::10]]
+        calls += [call | {"input_ids": call["input_ids"].int()} for call in calls[::10] if model_type != "glm4v"]
         calls += [call | {"attention_mask": None} for call in calls[:5]]
         self.assertEqual(self.compare(samples[0].function, calls), len(calls))
 
