@@ -24,11 +24,11 @@ def apply(setting: str | None = None) -> None:
     The default is the value of SGLANG_VL_FASTPATH, or `on`. A patch whose SGLang module has not been
     imported yet is applied when it is. Raises ValueError, and changes nothing, on an unknown word.
     """
-    if setting is None:
-        setting = os.environ.get(VARIABLE, "")
-    _engine.apply(setting)
-    if _engine.selected:
-        children.call_on_start(apply, setting)
+    chosen = os.environ.get(VARIABLE, "") if setting is None else setting
+    _engine.apply(chosen)
+    # Also after revert(): a child that imports the main module again would turn everything back on.
+    if _engine.selected or setting is not None:
+        children.call_on_start(apply, chosen)
     else:
         children.forget()
 

@@ -104,15 +104,19 @@ def _lines(release: Release, target: str) -> list[str]:
     return ast.unparse(node).splitlines() if node else []
 
 
-def record(releases: dict[str, Release]) -> None:
+def record(releases: dict[str, Release], chosen: list[Patch]) -> None:
+    targets = [target for target in TARGETS if any(target in patch.targets for patch in chosen)]
     recorded = matching.load(DIGESTS)
     for package, release in releases.items():
-        digests = {t: source.digest(release.folder, t) for t in TARGETS if package_of(t) == package}
-        known = recorded.setdefault(package, {}) | {release.version: digests}
+        known = recorded.setdefault(package, {})
+        if digests := {t: source.digest(release.folder, t) for t in targets if package_of(t) == package}:
+            known[release.version] = (
+                digests if chosen == list(patches.PATCHES) else known.get(release.version, {}) | digests
+            )
         recorded[package] = dict(
             sorted(known.items(), key=lambda item: [*map(int, re.findall(r"\d+", item[0]))])
         )
-    if lost := [patch.name for patch in patches.PATCHES if _has_nothing_to_patch(patch, releases)]:
+    if lost := [patch.name for patch in chosen if _has_nothing_to_patch(patch, releases)]:
         sys.exit(
             f"not recorded: the targets of {', '.join(lost)} are gone. Point the catalogue at their new home."
         )
@@ -137,6 +141,8 @@ def main() -> int:
     )
     parser.add_argument("releases", nargs="+", metavar="VERSION_OR_TREE")
     parser.add_argument("--record", action="store_true", help="store the digests, so that the patches apply")
+    names = [patch.name for patch in patches.PATCHES]
+    parser.add_argument("--only", nargs="+", choices=names, metavar="PATCH", help="record just these patches")
     parser.add_argument("--version", help="the name under which to record a source tree")
     parser.add_argument("--against", metavar="TREE", help="the last supported release, to save its download")
     parser.add_argument("--table", action="store_true", help="print which patches apply, as Markdown")
@@ -151,7 +157,7 @@ def main() -> int:
     failures = 0
     for releases in found:
         if args.record:
-            record(releases)
+            record(releases, [p for p in patches.PATCHES if not args.only or p.name in args.only])
         else:
             report(releases, args.against)
         reasons = skipped(releases)

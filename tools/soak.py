@@ -75,7 +75,8 @@ async def load(
     server: Server, requests: list[tuple[str, Any]], concurrency: int
 ) -> tuple[list[Reply], list[float]]:
     """The replies, and the server's memory in MiB after every tenth."""
-    slots, memory, done = asyncio.Semaphore(concurrency), [], 0
+    slots, done = asyncio.Semaphore(concurrency), 0
+    memory: list[float] = []
 
     async def one(number: int, kind: str, body: dict[str, Any]) -> Reply:
         nonlocal done
@@ -138,9 +139,7 @@ def main() -> int:
     print("patches used:", ", ".join(sorted(used)))
     print(f"largest logprob difference: {max(differences.values()):.3g}; hangs and mismatches: {len(wrong)}")
     for n in wrong[:10]:
-        print(
-            f"  request {n} ({requests[n][0]}): {ours[n].status}, stock {theirs[n].status}, off by {differences[n]:.3g}"
-        )
+        print(f"  {requests[n][0]} {n}: {ours[n].status}, stock {theirs[n].status}, off {differences[n]:.3g}")
     print(
         f"memory growth over the last half: {growth(memory):+.0f} MiB (stock {growth(stock_memory):+.0f} MiB)"
     )

@@ -49,7 +49,9 @@ def get_rope_index(
     if second_per_grid_ts is not None and videos:
         # Stock looks up an entry for every video span, even where it then ignores it.
         spans = sum(t for t, _, _ in videos) if model_type in _SPAN_PER_FRAME else len(videos)
-        is_sequence = isinstance(second_per_grid_ts, list | tuple) or getattr(second_per_grid_ts, "ndim", 0)
+        is_sequence = (
+            isinstance(second_per_grid_ts, list | tuple) or getattr(second_per_grid_ts, "ndim", 0) > 0
+        )
         if not is_sequence or len(second_per_grid_ts) < spans:
             raise IrregularPrompt("second_per_grid_ts is too short")
     if model_type == "qwen2_5_vl":
@@ -185,10 +187,8 @@ def _timed_blocks(
     shapes: list[tuple[int, int, int]], seconds: Any, tokens_per_second: float
 ) -> Iterator[Block]:
     for index, (t, h, w) in enumerate(shapes):
-        step = 1.0 if seconds is None else seconds[index]
-        if not (
-            isinstance(step, Real) or (isinstance(step, torch.Tensor) and step.is_cpu and not step.dim())
-        ):
+        step: Any = 1.0 if seconds is None else seconds[index]
+        if not _is_number(step):
             raise IrregularPrompt("second_per_grid_ts does not hold numbers")
         # In torch and in this order, because ids depend on how each product is rounded.
         times = (torch.arange(t) * step * tokens_per_second).long().numpy()
@@ -197,8 +197,12 @@ def _timed_blocks(
         yield timed_block(times, h, w)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.is_cpu and not value.dim())
+
+
 def _runs(mask: np.ndarray) -> tuple[list[int], list[int]]:
     """Where each run of True starts and ends."""
-    padded = np.frombuffer(b"\0%b\0" % mask.data, np.bool_)
+    padded = np.frombuffer(b"\0%b\0" % mask.tobytes(), np.bool_)
     edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
     return edges[::2], edges[1::2]

@@ -18,10 +18,13 @@ async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
         media = [*args[2:4], kwargs.get("image_data"), kwargs.get("video_data")]
         items = [item for some in media if isinstance(some, list) for item in some if isinstance(item, dict)]
         grids = [item.get(key) for item in items for key in ("image_grid_thw", "video_grid_thw")]
-        patches = sum(_patches(grid) for grid in grids if grid is not None)
-        if patches > MAX_PATCHES:
-            raise ValueError(f"The request's grids hold {patches} patches; the limit is {MAX_PATCHES}.")
+        check_total(sum(_patches(grid) for grid in grids if grid is not None))
     return await site.original(self, *args, **kwargs)
+
+
+def check_total(patches: int) -> None:
+    if patches > MAX_PATCHES:
+        raise ValueError(f"The request's grids hold {patches} patches; the limit is {MAX_PATCHES}.")
 
 
 def _patches(grid: Any) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from contextvars import ContextVar
 from typing import Any
 
-from sglang_vl_fastpath.patches.workers import Job, Workers, current_job
+from sglang_vl_fastpath.patches.workers import Job, Workers, abandon, current_job, device_of
 from sglang_vl_fastpath.patching.log import logger
 from sglang_vl_fastpath.patching.sites import Site
 
@@ -14,16 +14,12 @@ _client: ContextVar[Any] = ContextVar("fastpath_client", default=None)
 
 def built(site: Site, self: Any, *args: Any, **kwargs: Any) -> None:
     site.original(self, *args, **kwargs)
-    if kwargs.get("skip_mm_pool"):  # the scheduler's copy prepares no media
+    if kwargs.get("skip_mm_pool") or not site.patch.ready():  # the scheduler's copy prepares no media
         return
     if type(self) is not site.owner or not self.supports_mm_processor_concurrency:
         site.patch.step_aside(f"{type(self).__name__} is a subclass, or must run on the event loop")
         return
-    if str(self._fast_image_processor_device(self._processor)).partition(":")[0] not in (
-        "None",
-        "cpu",
-        "cuda",
-    ):
+    if device_of(self) not in ("cpu", "cuda"):
         site.patch.step_aside("the device is not a CPU, CUDA or ROCm")
         return
     try:
@@ -48,7 +44,7 @@ async def process_mm_data_async(site: Site, self: Any, *args: Any, **kwargs: Any
         work = site.original(self, *args, **kwargs)
         client = _client.get()
         has_video = getattr(kwargs.get("request_obj"), "video_data", None)
-        return await (_while_connected(client, work) if client is not None and has_video else work)
+        return await (_while_connected(client, work, job) if client is not None and has_video else work)
     finally:
         job.close()
         current_job.reset(token)
@@ -73,7 +69,7 @@ def note_client(site: Site, self: Any, obj: Any, request: Any = None, *args: Any
     return site.original(self, obj, request, *args, **kwargs)
 
 
-async def _while_connected(client: Any, work: Any) -> Any:
+async def _while_connected(client: Any, work: Any, job: Job) -> Any:
     task = asyncio.ensure_future(work)
     caller = asyncio.current_task()
     assert caller is not None
@@ -86,5 +82,6 @@ async def _while_connected(client: Any, work: Any) -> Any:
             if gone and not task.done():
                 raise ValueError("The client disconnected while its video was being prepared.")
         return task.result()
-    finally:
-        task.cancel()
+    except BaseException:
+        abandon(task, job.workers.discard)
+        raise

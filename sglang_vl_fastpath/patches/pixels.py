@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from sglang_vl_fastpath.ops.patchify import CPU_KERNEL, allocate, patchify
+from sglang_vl_fastpath.patches.grid_limit import check_total
 from sglang_vl_fastpath.patches.pillow import pixels_of
 from sglang_vl_fastpath.patches.workers import current_job
 from sglang_vl_fastpath.patching.sites import Site
@@ -137,10 +138,12 @@ def _to_patches(
     counts = [t * h * w for t, h, w in grid]
     if not all(counts):  # a very thin image shrinks to nothing; what follows is stock's to say
         return None
+    if site.patch.sibling("grid_limit"):
+        check_total(sum(counts))
 
     # Stock's own arithmetic on every byte value, so that looking a byte up gives the same bits.
-    table = processor.rescale_and_normalize(_EVERY_BYTE, *(options[name] for name in _NORMALIZATION)).reshape(3, 256)
-    table = table.to(_sent_dtype.get() or table.dtype)
+    table = processor.rescale_and_normalize(_EVERY_BYTE, *(options[name] for name in _NORMALIZATION))
+    table = table.reshape(3, 256).to(_sent_dtype.get() or table.dtype)
     out = allocate((sum(counts), 3 * temporal * patch * patch), table.dtype)
     for item, size, t, rows in zip(items, sizes, steps, out.split(counts)):
         resize = partial(resize_to, processor, size=size, resample=options["resample"])

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import queue
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
@@ -23,7 +24,10 @@ class Workers:
         self._processors: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(count):
             self._processors.put(copy.deepcopy(owner._processor))
-        self._slot_count = max(count, MIN_VIDEO_SLOTS)
+        self._owner = weakref.proxy(owner)
+        # On a GPU a second clip would only wait for the worker, in the scheduler's memory.
+        clips_on_gpu = device_of(owner) == "cuda" and owner.video_preprocessing_device is None
+        self._slot_count = count if clips_on_gpu else max(count, MIN_VIDEO_SLOTS)
         self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     async def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +38,18 @@ class Workers:
             finally:
                 self._processors.put(processor)
 
-        return await run_in(self.pool, call)
+        return await run_in(self.pool, call, self.discard)
+
+    def discard(self, result: Any) -> None:
+        """Give back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
+        pool = getattr(self._owner, "cudaipc_mmfeature_pool", None)
+        if pool is None:
+            return
+        items = result[0] if isinstance(result, tuple) else getattr(result, "mm_items", ())
+        for item in items:
+            for value in (item.feature, item.precomputed_embeddings):
+                if type(value).__name__ == "CudaIpcTensorTransportProxy":
+                    pool.cancel_proxy(value)
 
     def shutdown(self) -> None:
         self.pool.shutdown()
@@ -75,7 +90,11 @@ class Job:
 current_job: ContextVar[Job | None] = ContextVar("fastpath_job", default=None)
 
 
-async def run_in(pool: Executor, function: Callable[[], Any]) -> Any:
+async def run_in(
+    pool: Executor, function: Callable[[], Any], discard: Callable[[Any], None] | None = None
+) -> Any:
+    """`discard` gets the result if the caller was cancelled and `function` finished all the same."""
+
     def guarded() -> Any:
         try:
             return function()
@@ -84,7 +103,27 @@ async def run_in(pool: Executor, function: Callable[[], Any]) -> Any:
                 "The prompt has more image or video placeholders than the request has media."
             ) from error
 
-    return await asyncio.get_running_loop().run_in_executor(pool, copy_context().run, guarded)
+    future = pool.submit(copy_context().run, guarded)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if discard is not None:
+            abandon(future, discard)
+        raise
+
+
+def abandon(future: Any, discard: Callable[[Any], None]) -> None:
+    def finished(done: Any) -> None:
+        if not done.cancelled() and done.exception() is None:
+            discard(done.result())
+
+    future.cancel()
+    future.add_done_callback(finished)
+
+
+def device_of(owner: Any) -> str:
+    """The kind of device on which an SGLang processor prepares images."""
+    return str(owner._fast_image_processor_device(owner._processor) or "cpu").partition(":")[0]
 
 
 def _thread_pool(owner: Any, count: int) -> Executor:
@@ -98,7 +137,6 @@ def _thread_pool(owner: Any, count: int) -> Executor:
             "prepare_task": owner._worker_task_setup(),
         }
         return MediaThreadPool(count, name, **setup)
-    device = str(owner._fast_image_processor_device(owner._processor))
-    if device.startswith("cuda") and torch.cuda.is_available():
+    if device_of(owner) == "cuda" and torch.cuda.is_available():
         return ThreadPoolExecutor(count, name, torch.cuda.set_device, (owner.server_args.base_gpu_id,))
     return ThreadPoolExecutor(count, name)

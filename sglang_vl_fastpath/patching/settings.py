@@ -34,7 +34,7 @@ def _parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
             switches[word[1:]] = word[0] == "+"
         else:
             raise ValueError(
-                f"{VARIABLE}: unknown word {word!r}. The modes are on, exact and off (also 1, 0, true, false). "
+                f"{VARIABLE}: unknown word {word!r}. The modes are on, exact and off (or 1, 0, true, false). "
                 f"+NAME and -NAME switch one of these patches: {', '.join(names)}."
             )
     if len(modes) > 1:

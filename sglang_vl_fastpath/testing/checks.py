@@ -21,8 +21,6 @@ from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.media import encode_image, gif_clip, picture
 
 _GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
-# Two heads of 64, which every GPU back end takes.
-_WIDTH = {"qwen2_vl": {"embed_dim": 128}}
 
 
 class Patched:
@@ -64,7 +62,12 @@ def positions(model_types: tuple[str, ...], patched: Patched) -> None:
 
 
 def tower(family: str, patched: Patched) -> None:
-    build = partial(parts.build_tower, family, **_WIDTH.get(family, {"hidden_size": 128}))
+    def build(dtype: torch.dtype) -> Any:
+        # Two heads of 64, which every GPU back end takes.
+        return parts.build_tower(
+            family, dtype, **{"embed_dim" if family == "qwen2_vl" else "hidden_size": 128}
+        )
+
     stock = _forward(build(torch.bfloat16))
     with patched():
         ours = _forward(build(torch.bfloat16))

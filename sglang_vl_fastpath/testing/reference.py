@@ -1,4 +1,4 @@
-"""Each op in plain torch, written to be read. Tests compare against these; so does the benchmark without SGLang."""
+"""Each op in plain torch: what the tests compare against, and the benchmark does without SGLang."""
 
 from collections.abc import Sequence
 from itertools import groupby

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -18,12 +19,12 @@ import requests
 
 from sglang_vl_fastpath.testing.environment import has_gpu, sglang_environment
 
-CPU_FLAGS = (
+CPU_FLAGS = shlex.split(
     "--device cpu --attention-backend torch_native --mm-attention-backend sdpa --sampling-backend pytorch "
     "--disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-overlap-schedule --sleep-on-idle "
     "--max-total-tokens 65536 --mem-fraction-static 0.3 "
     "--chunked-prefill-size -1"  # torch_native attention computes the whole prefix again for every chunk
-).split()
+)
 STOCK = (sys.executable, "-m", "sglang.launch_server")
 IMPORT_FIRST = (
     sys.executable,

@@ -1,6 +1,7 @@
 """Compares the Triton add-norm kernel with the reference. With TRITON_INTERPRET=1 it needs no GPU."""
 
 from itertools import product
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ def check(device: str) -> None:
     ):
         x, residual = (torch.randn(3, width, device=device).add(0.5).to(dtype) for _ in range(2))
         parameters = [torch.randn(width, device=device).to(dtype) for _ in range(1 + centred)]
-        plain = reference.add_layer_norm if centred else reference.add_rms_norm
+        plain: Any = reference.add_layer_norm if centred else reference.add_rms_norm
         expected = plain(*(tensor.float() for tensor in (x, residual * adds, *parameters)))
 
         out = x if adds else torch.empty_like(x)

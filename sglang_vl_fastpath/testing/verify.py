@@ -75,9 +75,7 @@ def main(setting: str) -> int:
         fallback = unchecked if row.name in applying else f"{row.state}: {row.reason}"
         print(f"{row.name:22}{outcomes.get(row.name, fallback)}")
     if failed:
-        print(
-            "\nA patch differs from stock. Switch it off with SGLANG_VL_FASTPATH=on,-NAME, and please report it."
-        )
+        print("\nA patch differs from stock. Switch it off with SGLANG_VL_FASTPATH=on,-NAME and report it.")
         return 1
     print(f"\n{len(outcomes)} patches agree with stock." if outcomes else "\nNothing could be checked.")
     return 0 if outcomes else 2

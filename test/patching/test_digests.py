@@ -20,11 +20,11 @@ class Sample:
 
 
 class TestDigests(unittest.TestCase):
-    def test_every_target_is_recorded_for_every_release(self):
+    def test_the_record_follows_the_catalogue(self):
         for package, releases in RECORDED.items():
             targets = {t for patch in PATCHES for t in patch.targets if t.startswith(f"{package}.")}
-            for digests in releases.values():
-                self.assertEqual(digests.keys(), targets)
+            self.assertEqual(set().union(*releases.values()), targets)
+            self.assertEqual(list(releases.values())[-1].keys(), targets)
 
     def test_the_same_on_every_python(self):
         with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,12 @@ import sys
 module = sys.modules.get("sglang_vl_fastpath")
 print("off:", module and sum(row.state == "off" for row in module.status()))
 '''
-spawn = "import multiprocessing as m; p = m.get_context('spawn').Process(target=exec, args=({{!r}}, {{{{}}}})); p.start(); p.join()"
+spawn = '''
+import multiprocessing
+process = multiprocessing.get_context("spawn").Process(target=exec, args=({{!r}}, dict()))
+process.start()
+process.join()
+'''
 exec(spawn.format(spawn.format(report)))
 """
 ANOTHER_PLUGIN = """
@@ -74,7 +79,11 @@ class TestImport(unittest.TestCase):
         self.assertEqual(run_python("-c", code, setting=setting).stdout.strip(), str(imports))
 
     @parameterized.expand(
-        [("", "1"), ("sglang_vl_fastpath.apply('on,+triton')", "0"), ("sglang_vl_fastpath.revert()", "None")]
+        [
+            ("", "1"),
+            ("sglang_vl_fastpath.apply('on,+triton')", "0"),
+            ("sglang_vl_fastpath.revert()", str(len(PATCHES))),
+        ]
     )
     def test_spawned_processes_follow_their_parent(self, change, switched_off):
         done = run_python("-c", GRANDCHILD.format(change=change))

@@ -8,6 +8,7 @@ import sys
 import time
 import unittest
 
+import pytest
 import torch
 
 from sglang_vl_fastpath.testing import parts
@@ -21,8 +22,12 @@ if HAS_SGLANG:
 elif os.environ.get("FASTPATH_TESTS_NEED_SGLANG"):
     raise RuntimeError("SGLang is not installed, and this run must not skip the comparisons with it")
 
-needs_sglang = unittest.skipUnless(HAS_SGLANG, "compares with SGLang, which is not installed")
 needs_gpu = unittest.skipUnless(torch.cuda.is_available(), "needs a CUDA GPU")
+
+
+def needs_sglang(test):
+    skip = unittest.skipUnless(HAS_SGLANG, "compares with SGLang, which is not installed")
+    return skip(pytest.mark.sglang(test))
 
 
 class TestCase(unittest.TestCase):

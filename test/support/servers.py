@@ -57,7 +57,8 @@ def expected_patches(family, setting="on"):
     prefix = "glm" if family == "glm4v" else "qwen"
     http = {f"{prefix}_{name}" for name in ("mrope", "media", "video_stream", "pixels")} | {
         "grid_limit",
-        "disconnects", "shared_memory",
+        "disconnects",
+        "shared_memory",
     }
     http |= {"qwen3_image_mrope"} if tower == "qwen3_vl" else set()
     return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}

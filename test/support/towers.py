@@ -25,6 +25,13 @@ def tower_patches(family):
     return {f"{family}_{concern}" for concern in concerns}
 
 
+def _kept(value):
+    """A copy with the very same strides, since later steps overwrite some tensors."""
+    if not torch.is_tensor(value):
+        return value
+    return value.new_empty_strided(value.shape, value.stride()).copy_(value)
+
+
 @contextlib.contextmanager
 def recording(modules):
     """Lists the arguments of each module's `forward`."""
@@ -32,11 +39,7 @@ def recording(modules):
 
     def spy(forward):
         def call(*args, **kwargs):
-            # Later steps overwrite some tensors; strides of single-entry axes are kept too.
-            keep = lambda v: (
-                torch.empty_strided(v.shape, v.stride(), dtype=v.dtype).copy_(v) if torch.is_tensor(v) else v
-            )  # noqa: E731
-            calls.append({name: keep(value) for name, value in (dict(enumerate(args)) | kwargs).items()})
+            calls.append({name: _kept(value) for name, value in (dict(enumerate(args)) | kwargs).items()})
             return forward(*args, **kwargs)
 
         return call

@@ -2,6 +2,7 @@ import unittest
 from pathlib import Path
 
 import soak
+
 from support import run_python
 
 

@@ -51,7 +51,7 @@ async def _send(server: Server, messages: Messages, tokens: int) -> Any:
 
 async def _text_clients(server: Server, until: asyncio.Future[Any]) -> list[float]:
     """New clients arrive at a steady rate. Clients that waited for each reply would hide a stall."""
-    sent = []
+    sent: list[asyncio.Task[Any]] = []
     while not until.done():
         sent.append(asyncio.create_task(_send(server, chat(f"{len(sent)}: hello"), 1)))
         await asyncio.wait([until], timeout=_TEXT_INTERVAL)

@@ -76,7 +76,7 @@ class Results:
         return cls(command, options, _hardware(), packages, datetime.now(UTC).isoformat(timespec="seconds"))
 
     def save(self, file: Path) -> None:
-        stored = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
+        stored: dict[str, Any] = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
         for entry, row in zip(stored["rows"], self.rows):
             ratio = row.ratio()  # for other readers; `load` works it out again
             entry["ratio"] = ratio and ratio._asdict() | {"verdict": ratio.verdict}

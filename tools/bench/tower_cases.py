@@ -44,8 +44,9 @@ class _Clock:
 
 def _hollow_tower(family: str, clock: _Clock) -> Any:
     """Attention, MLP and mergers give way to cheap stand-ins: their time is left out anyway."""
-    sizes = {"mlp_ratio": 1, "hidden_size": 64} if family == "qwen2_vl" else {}
-    sizes = sizes or {"intermediate_size": 64, "out_hidden_size": 64}
+    sizes: dict[str, Any] = {"intermediate_size": 64, "out_hidden_size": 64}
+    if family == "qwen2_vl":
+        sizes = {"mlp_ratio": 1, "hidden_size": 64}
     with parts.setting("on"):
         tower = parts.build_tower(family, **FAMILIES[family].real_vision | sizes)
     for block in tower.blocks:
@@ -79,7 +80,7 @@ def _case(
 
 def _outside_attention(family: str) -> Iterator[Case]:
     clock = _Clock()
-    options = {"excluded": lambda: clock.seconds, "metric": "time outside attention and MLP"}
+    options: dict[str, Any] = {"excluded": lambda: clock.seconds, "metric": "time outside attention and MLP"}
     case = partial(_case, "tower", family, tower=_hollow_tower(family, clock), **options)
     yield case("1080p", grid=_grid(family, [(1920, 1080)]))
     yield case("16 mixed images", grid=_grid(family, MIXED_SIZES))

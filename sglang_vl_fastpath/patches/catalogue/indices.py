@@ -3,6 +3,8 @@
 from sglang_vl_fastpath.patches.catalogue import BASE_PROCESSOR, GLM, QWEN, QWEN_PROCESSOR, adapter
 from sglang_vl_fastpath.patching.records import Patch
 
+_SHORTCUT = f"{QWEN_PROCESSOR}:QwenVLImageProcessor._compute_image_only_mrope_positions_from_offsets"
+
 
 def _mrope(name: str, function: str, models: str, why: str) -> Patch:
     homes = ("sglang.srt.multimodal.mrope_rope_index", "sglang.srt.layers.rotary_embedding.mrope_rope_index")
@@ -45,11 +47,7 @@ INDEX_PATCHES = (
         why="Stock's shortcut for image-only prompts rebuilds every image's positions.",
         retire_when="stock reuses the positions of equal grids",
         modules=(QWEN_PROCESSOR,),
-        replaces={
-            f"{QWEN_PROCESSOR}:QwenVLImageProcessor._compute_image_only_mrope_positions_from_offsets": adapter(
-                "indices:image_only_positions"
-            )
-        },
+        replaces={_SHORTCUT: adapter("indices:image_only_positions")},
     ),
     Patch(
         "grid_limit",

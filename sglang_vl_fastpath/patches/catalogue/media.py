@@ -39,7 +39,11 @@ def _off_loop(name: str, models: str, processor: str, why: str, more: dict[str, 
             **more,
         },
         takes_over=("sglang.srt.multimodal.processors.executor:MultimodalProcessorExecutor.run",),
-        relies_on=(f"{_BASE}.process_and_combine_mm_data_async", f"{_BASE}._worker_task_setup"),
+        relies_on=(
+            f"{_BASE}.process_and_combine_mm_data_async",
+            f"{_BASE}._worker_task_setup",
+            f"{_BASE}._fast_image_processor_device",
+        ),
     )
 
 
@@ -94,7 +98,7 @@ MEDIA_PATCHES = (
         "disconnects",
         "exact",
         f"{QWEN}, {GLM}",
-        why="Stock prepares a video to the end even when its client has gone. Works with the `_media` patches.",
+        why="Stock goes on preparing a video whose client has gone. Works with the `_media` patches.",
         retire_when="stock watches for a disconnect while it prepares media",
         modules=(_MANAGER,),
         replaces={f"{_MANAGER}:TokenizerManager._init_req_state": adapter("media:note_client")},

@@ -34,7 +34,7 @@ def _family(
             f"{family}_layout",
             "exact",
             models,
-            why="Stock rebuilds coordinates and boundaries item by item, and reads `max_seqlen` back from the device.",
+            why="Stock rebuilds its indices item by item, and reads `max_seqlen` back from the device.",
             retire_when="stock builds the tower's layout on the host",
             modules=(module,),
             replaces={
@@ -133,7 +133,7 @@ TOWER_PATCHES = (
         "triton",
         "rounding",
         f"{QWEN}, {GLM}",
-        why="SGLang has no fused add-LayerNorm on a GPU. Makes the `_norm` patches use our Triton kernel there.",
+        why="SGLang has no fused add-LayerNorm on a GPU. Gives the `_norm` patches our kernel there.",
         retire_when="SGLang ships a fused add-LayerNorm",
         modules=(_NORMS,),
         default=False,

@@ -91,6 +91,29 @@ class TestEventLoop(TestCase):
         self.assertEqual(gate.streams, 3)
         self.assertLessEqual(gate.frames, 40 + 2)
 
+    def test_a_result_that_nobody_waits_for_gives_back_its_cuda_ipc_lease(self):
+        from sglang.srt.multimodal.transport.cuda_ipc import CudaIpcTensorTransportProxy
+
+        owner, started, finish = self.processor("qwen3_vl").sglang, threading.Event(), threading.Event()
+        lease = object.__new__(CudaIpcTensorTransportProxy)  # a real one, and its pool, need a GPU
+
+        def work(processor):
+            started.set()
+            finish.wait(60)
+            return [mock.Mock(feature=lease)], None, None
+
+        async def scenario():
+            task = asyncio.create_task(owner.mm_processor_executor.run(work))
+            await asyncio.to_thread(started.wait, 60)
+            task.cancel()
+            await asyncio.wait([task])
+            finish.set()
+            await owner.mm_processor_executor.run(lambda processor: None)
+
+        with mock.patch.object(type(owner), "cudaipc_mmfeature_pool", create=True) as pool:
+            run(scenario())
+        pool.cancel_proxy.assert_called_once_with(lease)
+
     def test_a_client_that_disconnects_cancels_its_video(self):
         from starlette.requests import Request
 
@@ -171,6 +194,14 @@ class TestGridLimit(TestCase):
                 item = {"format": "processor_output", f"{kind}_grid_thw": grid}
                 with self.assertRaisesRegex(ValueError, "grid"):
                     run(processor.process([1, 2, 3], **{f"{kind}s": [item]}))
+
+    def test_a_small_image_that_would_be_resized_past_the_limit(self):
+        config = {"image": {"size": {"shortest_edge": 2**33, "longest_edge": 2**34}}}
+        with (
+            parts.setting("on"),
+            contextlib.closing(parts.Processor("qwen2_5_vl", mm_process_config=config)) as processor,
+        ):
+            self.assertRaisesRegex(ValueError, "the limit is", processor.prepared, [IMAGE])
 
     def test_real_preprocessed_input_passes(self):
         outputs = []

@@ -57,7 +57,9 @@ class TestServers(ServerTestCase):
         huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]], "pixel_values": [[0.0]]}
         memory = patched.processes()[0].memory_info().rss
         reply = patched.post("/generate", {"input_ids": [1, 2, 3], "image_data": [huge]}, timeout=60)
-        self.assertEqual((reply.status_code, "the limit is" in reply.text), (400, True), reply.text)
+        self.assertEqual(reply.status_code, 400)
+        # From 1.0 on HTTP takes no preprocessed input; `test_ways_to_start.py` sends it to an Engine.
+        self.assertRegex(reply.text, "the limit is|unknown field `format`")
         self.assertLess(patched.processes()[0].memory_info().rss - memory, 64 << 20)
 
         if family == "qwen2_5_vl":  # stock never answers this one

@@ -42,7 +42,13 @@ import sglang_vl_fastpath  # after SGLang's own imports
 
 ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
 engine = sglang.Engine(server_args=ServerArgs.from_cli_args(parser.parse_args()))
-replies = {name: engine.generate(prompt=body.pop("text"), **body) for name, body in json.load(sys.stdin).items()}
+try:
+    huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]]}
+    engine.generate(input_ids=[1, 2, 3], image_data=[huge])
+except ValueError as error:
+    print("REFUSED", error)
+bodies = json.load(sys.stdin)
+replies = {name: engine.generate(prompt=body.pop("text"), **body) for name, body in bodies.items()}
 print("REPLIES", json.dumps(replies))
 engine.shutdown()
 """
@@ -83,6 +89,7 @@ class TestWaysToStart(ServerTestCase):
             "-c", ENGINE, *flags, input=json.dumps(requests_for(FAMILY)), start_new_session=True
         )
         self.assertIn("REPLIES", done.stdout, done.stderr[-3000:])
+        self.assertRegex(done.stdout, "REFUSED .*the limit is")
         replies = json.loads(done.stdout.partition("REPLIES")[2].splitlines()[0])
         self.assert_agree(
             {k: answers.logprobs(v) for k, v in replies.items()}, stock_answers_for(FAMILY), "on"

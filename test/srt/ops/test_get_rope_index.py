@@ -118,7 +118,8 @@ class TestAgainstStock(TestCase):
         calls = [prompt.arguments() for prompt in samples] + [
             batch_of(*pair) for pair in zip(samples[:20], samples[20:])
         ]
-        calls += [call | {"input_ids": call["input_ids"].int()} for call in calls[::10] if model_type != "glm4v"]
+        if model_type != "glm4v":  # where stock takes no int32
+            calls += [call | {"input_ids": call["input_ids"].int()} for call in calls[::10]]
         calls += [call | {"attention_mask": None} for call in calls[:5]]
         self.assertEqual(self.compare(samples[0].function, calls), len(calls))
 
