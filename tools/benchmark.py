@@ -122,7 +122,7 @@ def publish(args: argparse.Namespace, results: Results) -> None:
 
 def main() -> int:
     args = parse_arguments()
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, which stops the servers
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # unwinding stops the servers
         signal.signal(stop, signal.default_int_handler)
     results = Results.start(args.command, vars(args))
     try:

@@ -24,6 +24,8 @@ def sglang_environment(folder: Path) -> dict[str, str]:
     if not has_gpu() and not {"SGLANG_USE_CPU_ENGINE", "SGLANG_PLATFORM"} & env.keys():
         _prepend(env, "PYTHONPATH", _write_platform(folder / "platform"))
         env["SGLANG_PLATFORM"] = PLATFORM
+        if not shutil.which(env.get("CXX", "g++")):
+            env["TORCHDYNAMO_DISABLE"] = "1"  # SGLang's rotary embedding asks for torch.compile
     if ffmpeg := _link_ffmpeg(folder / "ffmpeg"):
         _prepend(env, "LD_LIBRARY_PATH", ffmpeg)
     return env

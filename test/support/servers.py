@@ -10,6 +10,8 @@ from support.towers import tower_patches
 
 # Logits near 4 move in steps of 1/64 in bfloat16. `test_servers.py` shows that wrong input moves them more.
 ROUNDING = 0.05
+# Compiling the rotary embedding is a third of a boot. The tower tests run with it.
+QUICK_BOOT = {"TORCHDYNAMO_DISABLE": "1"}
 
 
 @functools.cache
@@ -47,8 +49,8 @@ def booted(*servers):
         yield [server.wait(600) for server in servers]
 
 
-def server_for(family, setting, *flags, **options):
-    return Server(parts.checkpoint(family), setting, flags, **options)
+def server_for(family, setting, *flags, env=None, command=None):
+    return Server(parts.checkpoint(family), setting, flags, command, QUICK_BOOT | (env or {}))
 
 
 def expected_patches(family, setting="on"):

@@ -13,6 +13,7 @@ from bench import report, timing
 from bench.results import Results, Row
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from support import run_python
+from support.servers import QUICK_BOOT
 
 TOOLS = Path(__file__).parents[2] / "tools"
 BENCHMARK = TOOLS / "benchmark.py"
@@ -104,7 +105,7 @@ class TestCommands(unittest.TestCase):
             "--log-level-http",
             "error",
         ]
-        done = run_python(BENCHMARK, "serve", *flags, "--json", self.folder / "out.json")
+        done = run_python(BENCHMARK, "serve", *flags, "--json", self.folder / "out.json", env=QUICK_BOOT)
         self.assertEqual(done.returncode, 0, done.stderr[-4000:])
         results = Results.load(self.folder / "out.json")
         self.assertLessEqual(

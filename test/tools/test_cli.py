@@ -3,6 +3,7 @@ import unittest
 
 from sglang_vl_fastpath.patches import PATCHES
 from support import run_python
+from support.servers import QUICK_BOOT
 
 # Rotary tables with rows and columns swapped, and cu_seqlens off by one
 WRONG_PATCHES = """
@@ -19,7 +20,7 @@ sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrop
 
 
 def cli(*arguments, setting=None):
-    return run_python("-m", "sglang_vl_fastpath", *arguments, setting=setting)
+    return run_python("-m", "sglang_vl_fastpath", *arguments, setting=setting, env=QUICK_BOOT)
 
 
 class TestStatus(unittest.TestCase):
@@ -42,7 +43,7 @@ class TestVerify(unittest.TestCase):
         self.assertIn(f"{len(PATCHES)} patches agree with stock", done.stdout, done.stderr)
 
     def test_wrong_patches_are_caught(self):
-        done = run_python("-c", WRONG_PATCHES, setting="off")
+        done = run_python("-c", WRONG_PATCHES, setting="off", env=QUICK_BOOT)
         self.assertEqual(done.returncode, 1, done.stderr)
         for line in ("cu_seqlens +MISMATCH", "qwen2_vl_layout +MISMATCH", "qwen_mrope +ok"):
             self.assertRegex(done.stdout, line)

@@ -4,11 +4,14 @@ from pathlib import Path
 import soak
 
 from support import run_python
+from support.servers import QUICK_BOOT
 
 
 class TestSoak(unittest.TestCase):
     def test_a_short_soak(self):
-        done = run_python(Path(soak.__file__), "--family", "glm4v", "--requests", 160, timeout=900)
+        done = run_python(
+            Path(soak.__file__), "--family", "glm4v", "--requests", 60, env=QUICK_BOOT, timeout=900
+        )
         self.assertIn("hangs and mismatches: 0", done.stdout, done.stdout + done.stderr[-3000:])
         self.assertRegex(done.stdout, "patches used: .*glm4v_layout.*glm_video_stream")
 

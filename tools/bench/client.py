@@ -1,20 +1,18 @@
 """Sends one round of a workload to a server, through SGLang's own benchmark client, and sums it up."""
 
 import asyncio
-import contextlib
 import functools
 import importlib
 import importlib.util
-import re
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import aiohttp
 import numpy as np
 import psutil
 
+from bench import memory
 from bench.workloads import Messages, Workload, chat
 from sglang_vl_fastpath.testing.server import Server
 
@@ -103,11 +101,6 @@ def _spread(name: str, seconds: list[float]) -> Metrics:
     return {(f"{name} {label}", "ms"): 1e3 * float(value) for label, value in values.items()}
 
 
-def _memory_mib(pid: int, field: str) -> float:
-    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) / 1024 if found else 0.0
-
-
 def flush_caches(server: Server) -> None:
     """Empty the prefix, embedding and preprocessing caches, which SGLang refuses while a request runs."""
     for _ in range(100):
@@ -121,15 +114,13 @@ def run_round(server: Server, workload: Workload, number: int, concurrency: int)
     requests = workload.requests(number)
     flush_caches(server)
     pid = server.process.pid
-    with contextlib.suppress(OSError):
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # restarts the kernel's record of the peak
-    memory, cpu = _memory_mib(pid, "VmRSS"), sum(psutil.Process(pid).cpu_times()[:2])
+    before, cpu = memory.restart_peak(pid), sum(psutil.Process(pid).cpu_times()[:2])
     metrics = asyncio.run(_round(server, requests, workload.with_text_clients, concurrency))
     if not workload.with_text_clients:
         spent = sum(psutil.Process(pid).cpu_times()[:2]) - cpu
         metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
-        metrics["HTTP process peak memory", "MiB"] = _memory_mib(pid, "VmHWM")
-        metrics["HTTP process rise in memory", "MiB"] = _memory_mib(pid, "VmHWM") - memory
+        metrics["HTTP process peak memory", "MiB"] = memory.peak(pid)
+        metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
     return metrics
 
 

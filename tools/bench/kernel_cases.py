@@ -12,7 +12,6 @@ from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops.patchify import allocate
 from sglang_vl_fastpath.testing import parts, reference
 from sglang_vl_fastpath.testing.compare import distance
-from sglang_vl_fastpath.testing.media import picture
 
 DTYPE = torch.bfloat16
 
@@ -124,19 +123,3 @@ def _patchify(count: int, height: int, width: int) -> Case:
 
 def patchify(device: torch.device) -> Iterator[Case]:
     return (_patchify(*shape) for shape in ((1, 476, 644), (1, 1092, 1932), (60, 448, 812)))
-
-
-def image_processor(device: torch.device) -> Iterator[Case]:
-    """transformers' whole call on the CPU, from a decoded image to float32 patches."""
-    for family in ("qwen2_5_vl", "qwen3_vl", "glm4v") if has_sglang() else ():
-        with parts.setting("on"):
-            owner = parts.Processor(family)
-        owner.close()
-        for width, height in ((640, 480), (1920, 1080), (4032, 3024)):
-            call = partial(
-                owner.sglang._processor.image_processor, [picture(width, height)], return_tensors="pt"
-            )
-            patch = "glm_pixels" if family == "glm4v" else "qwen_pixels"
-            yield Case(
-                "image_processor", f"{family}, {width}x{height}", {STOCK: Side(call), OURS: Side(call, patch)}
-            )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from bench import index_cases, kernel_cases, tower_cases
+from bench import index_cases, kernel_cases, media_cases, tower_cases
 from bench.peers import PLAIN, has_sglang
 from bench.report import describe
 from bench.results import Results
@@ -23,7 +23,8 @@ OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
         kernel_cases.add_layer_norm,
         kernel_cases.add_pos_embed,
         kernel_cases.patchify,
-        kernel_cases.image_processor,
+        media_cases.image_processor,
+        media_cases.media_processor,
         tower_cases.tower,
         tower_cases.tower_whole,
     )
@@ -42,5 +43,6 @@ def run(results: Results, names: Sequence[str], device: torch.device, rounds: in
     for name in names:
         for case in OPS[name](device):
             if match in case.size:
-                results.rows.append(row := measure(case, rounds))
+                row, *more = measure(case, rounds)
+                results.rows += [row, *more]
                 print(f"{row.name}, {row.case}: {describe(row.ratio())}", file=sys.stderr, flush=True)

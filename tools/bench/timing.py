@@ -1,6 +1,7 @@
 """Times the sides of one case in alternating rounds, after checking their outputs against each other."""
 
 import copy
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from bench import memory
 from bench.results import Row
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.parts import setting, used
@@ -32,19 +34,24 @@ class Case:
     reset: Callable[[], Any] = lambda: None  # restores inputs that a side overwrites
     excluded: Callable[[], float] = lambda: 0.0  # running total of the seconds that do not count
     metric: str = "time"
+    with_memory: bool = False
 
 
-def measure(case: Case, rounds: int) -> Row:
+def measure(case: Case, rounds: int) -> list[Row]:
     repeats = _check(case)
     samples: dict[str, list[float]] = {name: [] for name in case.sides}
+    rises: dict[str, list[float]] = {name: [] for name in case.sides}
     for index in range(rounds):
         for name in list(case.sides)[:: -1 if index % 2 else 1]:
             with setting("on" if case.sides[name].patch else "off"):
                 case.reset()
                 if repeats[name] > 1:
                     case.sides[name].call()  # the other sides have pushed its data out of the caches
+                before = memory.restart_peak(os.getpid()) if case.with_memory else 0
                 samples[name].append(1e3 * _seconds(case, case.sides[name], repeats[name]))
-    return Row(case.name, case.size, case.metric, "ms", samples)
+                rises[name] += [memory.peak(os.getpid()) - before] if case.with_memory else []
+    rows = [Row(case.name, case.size, case.metric, "ms", samples)]
+    return rows + [Row(case.name, case.size, "rise in memory", "MiB", rises)] * case.with_memory
 
 
 def _check(case: Case) -> dict[str, int]:

@@ -7,6 +7,8 @@ import json
 import sys
 from pathlib import Path
 
+import zmq
+
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 from sglang_vl_fastpath.testing.families import FAMILIES
@@ -14,6 +16,7 @@ from sglang_vl_fastpath.testing.media import encode_image, picture
 from sglang_vl_fastpath.testing.server import CPU_FLAGS, free_port
 from support import run_python
 from support.servers import (
+    QUICK_BOOT,
     ServerTestCase,
     ask,
     ask_all,
@@ -86,7 +89,12 @@ class TestWaysToStart(ServerTestCase):
             *([] if has_gpu() else CPU_FLAGS),
         ]
         done = run_python(
-            "-c", ENGINE, *flags, input=json.dumps(requests_for(FAMILY)), start_new_session=True
+            "-c",
+            ENGINE,
+            *flags,
+            input=json.dumps(requests_for(FAMILY)),
+            env=QUICK_BOOT,
+            start_new_session=True,
         )
         self.assertIn("REPLIES", done.stdout, done.stderr[-3000:])
         self.assertRegex(done.stdout, "REFUSED .*the limit is")
@@ -121,15 +129,17 @@ class TestWaysToStart(ServerTestCase):
         server = server_for(FAMILY, "on", "--encoder-only", "--tp-size", "2", env=TWO_CORES)
         self.addCleanup(server.stop)
         server.start().wait(600, ready="Uvicorn running")
+        receiver = self.enterContext(zmq.Context.instance().socket(zmq.PULL))  # in the language model's place
+        port = receiver.bind_to_random_port("tcp://127.0.0.1")
         for modality in ("image", "video"):
             body = {
                 "mm_items": requests_for(FAMILY)[modality][f"{modality}_data"],
                 "modality": modality.upper(),
             }
-            reply = server.post(
-                "/encode", body | {"req_id": modality, "num_parts": 1, "part_idx": 0, "embedding_port": None}
-            )
-            self.assertTrue(reply.ok, server.error(reply.text))
+            body |= {"req_id": modality, "num_parts": 1, "part_idx": 0}
+            reply = server.post("/encode", body | {"prefill_host": "127.0.0.1", "embedding_port": [port]})
+            self.assertTrue(reply.ok and receiver.poll(60_000), server.error(reply.text))
+            self.assertGreater(len(receiver.recv_multipart()[-1]), 10_000)
         used = list(server.patches("using").values())
         self.assertEqual(
             sum("qwen3_vl_layout" in names for names in used), 2, server.error("a rank was missed")
