@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     )
 
     three = commands.add_parser("report", parents=[outputs], help="show stored results again")
-    three.add_argument("file", type=Path)
+    three.add_argument("files", nargs="+", type=Path, metavar="FILE", help="several are shown as one")
 
     args, flags = parser.parse_known_args()
     args.sglang_flags = [flag for flag in flags if flag != "--"]
@@ -127,7 +127,7 @@ def main() -> int:
     results = Results.start(args.command, vars(args))
     try:
         if args.command == "report":
-            results = Results.load(args.file)
+            results = Results.joined([Results.load(file) for file in args.files])
         elif args.command == "ops":
             ops.run(results, args.only, torch.device(args.device), args.rounds, args.match)
         else:

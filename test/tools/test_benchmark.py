@@ -63,6 +63,12 @@ class TestCommands(unittest.TestCase):
         )
         self.assertIn("| TTFT median, ms", report.render(results, markdown=True))
 
+    def test_runs_are_joined_only_from_one_machine(self):
+        first, second = Results.load(STORED), Results.load(STORED)
+        self.assertEqual(Results.joined([first, second]).rows, first.rows * 2)
+        second.hardware["cores"] += 1
+        self.assertRaisesRegex(ValueError, "different hardware", Results.joined, [first, second])
+
     def test_results_of_a_later_format_are_refused(self):
         (file := self.folder / "later.json").write_text('{"format_version": 99}')
         self.assertRaisesRegex(ValueError, "format version 99", Results.load, file)

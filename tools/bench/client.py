@@ -47,12 +47,17 @@ async def _send(server: Server, messages: Messages, tokens: int) -> Any:
     return reply
 
 
-async def _text_clients(server: Server, until: asyncio.Future[Any]) -> list[float]:
-    """New clients arrive at a steady rate. Clients that waited for each reply would hide a stall."""
+async def _text_clients(server: Server, until: asyncio.Future[Any], window: float) -> list[float]:
+    """New clients arrive at a steady rate; clients that waited for each reply would hide a stall.
+
+    They keep arriving for `window` seconds, so that a side which finishes its video sooner is not judged
+    by its busy part alone.
+    """
+    end = time.perf_counter() + window
     sent: list[asyncio.Task[Any]] = []
-    while not until.done():
+    while not until.done() or time.perf_counter() < end:
         sent.append(asyncio.create_task(_send(server, chat(f"{len(sent)}: hello"), 1)))
-        await asyncio.wait([until], timeout=_TEXT_INTERVAL)
+        await asyncio.sleep(_TEXT_INTERVAL)
     return [reply.ttft for reply in await asyncio.gather(*sent)]
 
 
@@ -70,7 +75,7 @@ async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
 
 
 async def _round(
-    server: Server, requests: list[Messages], with_text_clients: bool, concurrency: int
+    server: Server, requests: list[Messages], text_window: float | None, concurrency: int
 ) -> Metrics:
     slots = asyncio.Semaphore(concurrency)
 
@@ -80,9 +85,9 @@ async def _round(
 
     start = time.perf_counter()
     media = asyncio.gather(*map(send, requests))
-    if with_text_clients:
+    if text_window is not None:
         text, wait, _ = await asyncio.gather(
-            _text_clients(server, media), _longest_wait(server, media), media
+            _text_clients(server, media, text_window), _longest_wait(server, media), media
         )
         return _spread("text TTFT", text) | {("longest wait for the HTTP process", "ms"): 1e3 * wait}
     replies = await media
@@ -110,12 +115,16 @@ def flush_caches(server: Server) -> None:
     raise server.error("the caches could not be flushed")
 
 
-def run_round(server: Server, workload: Workload, number: int, concurrency: int) -> Metrics:
+def run_round(
+    server: Server, workload: Workload, number: int, concurrency: int, window: float = 0
+) -> Metrics:
     requests = workload.requests(number)
     flush_caches(server)
     pid = server.process.pid
     before, cpu = memory.restart_peak(pid), sum(psutil.Process(pid).cpu_times()[:2])
-    metrics = asyncio.run(_round(server, requests, workload.with_text_clients, concurrency))
+    metrics = asyncio.run(
+        _round(server, requests, window if workload.with_text_clients else None, concurrency)
+    )
     if not workload.with_text_clients:
         spent = sum(psutil.Process(pid).cpu_times()[:2]) - cpu
         metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)

@@ -75,6 +75,16 @@ class Results:
         packages |= {"python": platform.python_version()}
         return cls(command, options, _hardware(), packages, datetime.now(UTC).isoformat(timespec="seconds"))
 
+    @classmethod
+    def joined(cls, runs: list["Results"]) -> "Results":
+        if any((run.hardware, run.packages) != (runs[0].hardware, runs[0].packages) for run in runs):
+            raise ValueError("these results come from different hardware or package versions")
+        lists = ("rows", "notes", "agreement")
+        merged: dict[str, Any] = {
+            name: [item for run in runs for item in getattr(run, name)] for name in lists
+        }
+        return dataclasses.replace(runs[0], **merged)
+
     def save(self, file: Path) -> None:
         stored: dict[str, Any] = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
         for entry, row in zip(stored["rows"], self.rows):

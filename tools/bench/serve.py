@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Comparison:
     together: bool
 
     _samples: dict[tuple[str, str, str], dict[str, list[float]]] = field(init=False)
+    _window: float = 0  # for which text clients arrive: as long as the baseline first took
     _answers: dict[tuple[str, str], Answer] = field(default_factory=dict)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
@@ -90,13 +92,18 @@ class Comparison:
     def _warm_up(self, side: str, server: Server, workload: Workload) -> None:
         self._say(f"{workload.name}: warming up {side}")
         if workload.with_text_clients:
+            workload.requests(-1)  # generated before the clock starts
+            start = time.perf_counter()
             client.run_round(server, workload, -1, self.concurrency)
+            self._window = self._window or time.perf_counter() - start
         else:
             self._answers[workload.name, side] = client.logprobs(server, workload.requests(-1)[0])
 
     def _measure(self, side: str, server: Server, workload: Workload, number: int) -> None:
         self._say(f"{workload.name}: round {number + 1} of {self.rounds}, {side}")
-        for (metric, unit), value in client.run_round(server, workload, number, self.concurrency).items():
+        for (metric, unit), value in client.run_round(
+            server, workload, number, self.concurrency, self._window
+        ).items():
             self._samples[workload.name, metric, unit][side].append(value)
 
     def _agreement(self, workload: str) -> dict[str, Any]:
