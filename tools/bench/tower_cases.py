@@ -60,7 +60,7 @@ def _hollow_tower(family: str, clock: _Clock) -> Any:
 
 
 def _case(
-    name: str, family: str, size: str, tower: Any, grid: Any, unseen: bool = False, **options: Any
+    name: str, family: str, tower: Any, size: str, grid: Any, unseen: bool = False, **options: Any
 ) -> Case:
     call = partial(tower, *parts.patches_for(tower, grid))
 
@@ -81,7 +81,7 @@ def _case(
 def _outside_attention(family: str) -> Iterator[Case]:
     clock = _Clock()
     options: dict[str, Any] = {"excluded": lambda: clock.seconds, "metric": "time outside attention and MLP"}
-    case = partial(_case, "tower", family, tower=_hollow_tower(family, clock), **options)
+    case = partial(_case, "tower", family, _hollow_tower(family, clock), **options)
     yield case("1080p", grid=_grid(family, [(1920, 1080)]))
     yield case("16 mixed images", grid=_grid(family, MIXED_SIZES))
     yield case("8-step video", grid=_grid(family, [(640, 360)], steps=8))
@@ -98,4 +98,4 @@ def tower_whole(device: torch.device) -> Iterator[Case]:
     for family in TOWERS if has_sglang() else ():
         with parts.setting("on"):
             whole = parts.build_tower(family, **FAMILIES[family].real_vision)
-        yield _case("tower_whole", family, "640x480", whole, _grid(family, [(640, 480)]))
+        yield _case("tower_whole", family, whole, "640x480", _grid(family, [(640, 480)]))
