@@ -80,8 +80,8 @@ def _case(
 
 def _outside_attention(family: str) -> Iterator[Case]:
     clock = _Clock()
-    options: dict[str, Any] = {"excluded": lambda: clock.seconds, "metric": "time outside attention and MLP"}
-    case = partial(_case, "tower", family, _hollow_tower(family, clock), **options)
+    hollow, metric = _hollow_tower(family, clock), "time outside attention and MLP"
+    case = partial(_case, "tower", family, hollow, excluded=lambda: clock.seconds, metric=metric)
     yield case("1080p", grid=_grid(family, [(1920, 1080)]))
     yield case("16 mixed images", grid=_grid(family, MIXED_SIZES))
     yield case("8-step video", grid=_grid(family, [(640, 360)], steps=8))
