@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import sys
+from pathlib import Path
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
@@ -12,6 +14,7 @@ from support.towers import tower_patches
 ROUNDING = 0.05
 # Compiling the rotary embedding is a third of a boot. The tower tests run with it.
 QUICK_BOOT = {"TORCHDYNAMO_DISABLE": "1"}
+SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 
 
 @functools.cache
@@ -20,9 +23,13 @@ def requests_for(family):
     images[2] = encode_image(picture(320, 240, seed=2))
     clip = mp4_clip(192, 128, 100)
     make = functools.partial(answers.request, FAMILIES[family])
+    # Of two shapes. Under tensor parallelism, stock all-reduces its position table differently from six on.
+    many = [encode_image(picture(256 + i % 2 * 64, 256, seed=10 + i)) for i in range(11)]
     return {
         "image": make(images[:1]),
         "images": make(images),
+        "five images": make(many[:5]),
+        "six images": make(many[5:]),
         "video": make([], [clip]),
         "both": make(images[1:2], [clip]),
     }

@@ -95,7 +95,8 @@ class TestMedia(TestCase):
         outcomes, calls = self.compare(family, requests)
         self.assert_all_served(outcomes)
         self.assertEqual((calls["pixels"], calls["media"]), (len(requests), len(requests)))
-        self.assertEqual(calls["image_mrope" if family == "qwen3_vl" else "mrope"], len(requests))
+        prompts = {tuple(result["positions"][0].shape) for result in outcomes}  # 0.5 caches equal ones
+        self.assertGreaterEqual(calls["image_mrope" if family == "qwen3_vl" else "mrope"], len(prompts))
 
     @parameterized.expand(TOWERS)
     def test_videos(self, family):

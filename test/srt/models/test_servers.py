@@ -1,4 +1,7 @@
-"""Real servers on generated checkpoints, stock against patched."""
+"""Real servers on generated checkpoints, stock against patched.
+
+They start in three ways: `sglang serve` without the variable and with it, and `python -c` with the import.
+"""
 
 import contextlib
 import time
@@ -12,6 +15,7 @@ from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.media import encode_image, join_clips, mp4_clip, picture
 from support.servers import (
     ROUNDING,
+    SERVE,
     ServerTestCase,
     ask,
     ask_all,
@@ -26,8 +30,8 @@ class TestServers(ServerTestCase):
     @parameterized.expand(FAMILIES)
     def test_family(self, family):
         servers = [
-            server_for(family, "off"),
-            server_for(family, "exact", "--mm-processor-worker-num", "1"),  # as on CUDA
+            server_for(family, None, command=SERVE),
+            server_for(family, "exact", "--mm-processor-worker-num", "1", command=SERVE),  # as on CUDA
             server_for(family, "on"),
         ]
         with booted(*servers) as (stock, exact, on):

@@ -1,26 +1,21 @@
 """However the server is started, every process that needs a patch has it.
 
-`python -c` is how `test_servers.py` starts its servers.
+`test_servers.py` covers `sglang serve` and `python -c`.
 """
 
 import json
 import sys
-from pathlib import Path
 
 import zmq
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.environment import has_gpu
-from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.media import encode_image, picture
 from sglang_vl_fastpath.testing.server import CPU_FLAGS, free_port
 from support import run_python
 from support.servers import (
     QUICK_BOOT,
     ServerTestCase,
-    ask,
     ask_all,
-    booted,
     expected_patches,
     requests_for,
     server_for,
@@ -28,7 +23,6 @@ from support.servers import (
 )
 
 FAMILY = "qwen3_vl"
-SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 
 SCRIPT = """
@@ -58,24 +52,13 @@ engine.shutdown()
 
 
 class TestWaysToStart(ServerTestCase):
-    def check(self, server, setting):
-        self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), setting)
-        self.assert_used(server, FAMILY, setting)
-
-    def test_sglang_serve_with_and_without_the_variable(self):
-        servers = [server_for(FAMILY, setting, command=SERVE) for setting in ("exact", None)]
-        with booted(*servers) as (turned_on, only_installed):
-            self.check(turned_on, "exact")
-            self.assertEqual(ask_all(only_installed, FAMILY), stock_answers_for(FAMILY))
-            self.assertNotIn("sglang_vl_fastpath[", only_installed.log())
-
-    def test_a_script_with_two_tokenizer_workers(self):
+    def test_a_script_with_data_parallelism_and_two_tokenizer_workers(self):
         script = parts.scratch() / "launch.py"
         script.write_text(SCRIPT)
-        with server_for(
-            FAMILY, None, "--tokenizer-worker-num", "2", command=[sys.executable, str(script)]
-        ) as server:
-            self.check(server, "on")
+        flags = ("--dp-size", "2", "--tokenizer-worker-num", "2")
+        with server_for(FAMILY, None, *flags, env=TWO_CORES, command=[sys.executable, str(script)]) as server:
+            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "on")
+            self.assert_used(server, FAMILY, "on", schedulers=2)
             workers = [p.pid for p in server.processes() if "tokenizer_worker" in " ".join(p.cmdline())]
             patched = server.patches("patched")
             self.assertEqual(["qwen_media" in patched.get(pid, ()) for pid in workers], [True, True])
@@ -106,24 +89,11 @@ class TestWaysToStart(ServerTestCase):
             self.assertIn(f"using {name}\n", done.stderr)
 
     def test_tensor_parallel(self):
-        servers = [server_for(FAMILY, setting, "--tp-size", "2", env=TWO_CORES) for setting in ("off", "on")]
-        with booted(*servers) as (stock, patched):
-            self.assert_agree(ask_all(patched, FAMILY), ask_all(stock, FAMILY), "on")
-            for count in (5, 6):  # stock all-reduces its position table differently from six images on
-                images = [
-                    encode_image(picture(*[(256, 256), (320, 256)][i % 2], seed=10 * count + i))
-                    for i in range(count)
-                ]
-                body = answers.request(FAMILIES[FAMILY], images)
-                self.assert_agree({count: ask(patched, body)}, {count: ask(stock, body)}, "on")
+        with server_for(FAMILY, "on", "--tp-size", "2", env=TWO_CORES) as patched:
+            self.assert_agree(ask_all(patched, FAMILY), stock_answers_for(FAMILY), "on")
             towers = [names for names in patched.patches("using").values() if "qwen3_vl_layout" in names]
             self.assertEqual(towers, [{"qwen3_vl_layout", "qwen3_vl_norm"}] * 2)
             self.assertIn("the position table is sharded", patched.log())
-
-    def test_data_parallel(self):
-        with server_for(FAMILY, "exact", "--dp-size", "2", env=TWO_CORES) as server:
-            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "exact")
-            self.assert_used(server, FAMILY, "exact", schedulers=2)
 
     def test_encoder_only(self):
         server = server_for(FAMILY, "on", "--encoder-only", "--tp-size", "2", env=TWO_CORES)
