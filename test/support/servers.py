@@ -73,16 +73,11 @@ def expected_patches(family, setting="on"):
     return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}
 
 
-stock_answers = {}
-
-
+@functools.cache
 def stock_answers_for(family):
-    """Booted once in a run."""
-    if family not in stock_answers:
-        with server_for(family, "off") as stock:
-            assert "sglang_vl_fastpath[" not in stock.log()
-            stock_answers[family] = ask_all(stock, family)
-    return stock_answers[family]
+    with server_for(family, "off") as stock:
+        assert "sglang_vl_fastpath[" not in stock.log()
+        return ask_all(stock, family)
 
 
 class ServerTestCase(TestCase):

@@ -22,7 +22,6 @@ from support.servers import (
     booted,
     requests_for,
     server_for,
-    stock_answers,
 )
 
 
@@ -35,7 +34,7 @@ class TestServers(ServerTestCase):
             server_for(family, "on"),
         ]
         with booted(*servers) as (stock, exact, on):
-            stock_answers[family] = expected = ask_all(stock, family)
+            expected = ask_all(stock, family)
             self.assertNotIn("sglang_vl_fastpath[", stock.log())
             for server in (exact, on):
                 self.assert_agree(ask_all(server, family), expected, server.setting)
