@@ -95,7 +95,12 @@ def tower(device: torch.device) -> Iterator[Case]:
 
 
 def tower_whole(device: torch.device) -> Iterator[Case]:
+    """A CPU gets a small image, and float32 unless it multiplies bfloat16: otherwise a call takes minutes."""
+    on_gpu = device.type == "cuda"
+    width, height = (1920, 1080) if on_gpu else (224, 224)
+    dtype = torch.bfloat16 if on_gpu or torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
     for family in TOWERS if has_sglang() else ():
         with parts.setting("on"):
-            whole = parts.build_tower(family, **FAMILIES[family].real_vision)
-        yield _case("tower_whole", family, whole, "640x480", _grid(family, [(640, 480)]))
+            whole = parts.build_tower(family, dtype, **FAMILIES[family].real_vision)
+        size = f"{width}x{height} {str(dtype).removeprefix('torch.')}"
+        yield _case("tower_whole", family, whole, size, _grid(family, [(width, height)]))
