@@ -21,6 +21,7 @@ _TEXT_INTERVAL = 0.1
 _PING_INTERVAL = 0.02
 
 Metrics = dict[tuple[str, str], float]  # (metric, unit) -> value
+Answer = list[tuple[str, list[float]]]  # each token, and the logprobs of the likeliest five
 
 
 @functools.cache
@@ -133,11 +134,13 @@ def run_round(
     return metrics
 
 
-def logprobs(server: Server, messages: Messages) -> list[tuple[str, float]]:
-    """The greedy answer's tokens with their logprobs, which SGLang's client does not keep."""
+def logprobs(server: Server, messages: Messages) -> Answer:
+    """The greedy answer, with the logprobs that SGLang's client does not keep."""
     flush_caches(server)
     body = {"model": "default", "messages": messages, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
-    reply = server.post("/v1/chat/completions", body | {"logprobs": True, "ignore_eos": True}, timeout=3600)
+    body |= {"logprobs": True, "top_logprobs": 5, "ignore_eos": True}
+    reply = server.post("/v1/chat/completions", body, timeout=3600)
     if not reply.ok:
         raise server.error(f"a request failed ({reply.text[:400]})")
-    return [(entry["token"], entry["logprob"]) for entry in reply.json()["choices"][0]["logprobs"]["content"]]
+    steps = reply.json()["choices"][0]["logprobs"]["content"]
+    return [(step["token"], [top["logprob"] for top in step["top_logprobs"]]) for step in steps]

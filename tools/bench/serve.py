@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from bench import client
 from bench.results import Results, Row
 from bench.workloads import Workload
 from sglang_vl_fastpath.testing.server import Server
-
-Answer = list[tuple[str, float]]
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Comparison:
 
     _samples: dict[tuple[str, str, str], dict[str, list[float]]] = field(init=False)
     _window: float = 0  # for which text clients arrive: as long as the baseline first took
-    _answers: dict[tuple[str, str], Answer] = field(default_factory=dict)
+    _answers: dict[tuple[str, str], client.Answer] = field(default_factory=dict)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def run(self, results: Results) -> None:
@@ -108,13 +108,14 @@ class Comparison:
 
     def _agreement(self, workload: str) -> dict[str, Any]:
         baseline, ours = (self._answers[workload, side] for side in self.settings)
-        # After the first token that differs, the two continue different texts.
-        same = list(takewhile(lambda pair: pair[0][0] == pair[1][0], zip(baseline, ours)))
+        same = len(list(takewhile(lambda pair: pair[0][0] == pair[1][0], zip(baseline, ours))))
+        # A near tie can pick another token; after that one, the two continue different texts.
+        compared = [[logprobs for _, logprobs in answer[: same + 1]] for answer in (ours, baseline)]
         return {
             "model": self.name,
             "workload": workload,
-            "same tokens": f"{len(same)} of {len(baseline)}",
-            "largest logprob difference": max((abs(a[1] - b[1]) for a, b in same), default=None),
+            "same tokens": f"{same} of {len(baseline)}",
+            "largest logprob difference": float(np.abs(np.subtract(compared[0], compared[1])).max()),
         }
 
     def _say(self, message: str) -> None:
