@@ -104,7 +104,7 @@ def difference(ours: Reply, stock: Reply) -> float:
 
 
 def growth(memory: list[float]) -> float:
-    """From the third quarter of the run to the fourth; the caches fill in the first half."""
+    """From the third quarter of the run to the fourth; SGLang's caches fill in the first half."""
     *_, third, fourth = np.array_split(memory, 4)
     return float(np.median(fourth) - np.median(third))
 
