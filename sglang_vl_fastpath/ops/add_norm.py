@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 import torch.nn.functional as F
 
-from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, is_dense, overlap
+from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, claim_outputs, is_dense
 from sglang_vl_fastpath.ops.threads import split
 
 _CPU = Kernel("add_norm_cpu")
@@ -18,8 +18,9 @@ def add_rms_norm(
     """Return RMSNorm(x + residual) in `x`, and x + residual in `residual`. Both are overwritten.
 
     Without a residual, `x` is left as it is and returned as the residual. All tensors must be
-    contiguous, on one device, and of one type: float32, bfloat16 or float16. The first call builds a
-    kernel, with numba on a CPU and with Triton on a GPU.
+    contiguous, on one device, and of one type: float32, bfloat16 or float16. None may need a gradient
+    or overlap one that is overwritten. The first call builds a kernel, with numba on a CPU and with
+    Triton on a GPU.
     """
     return _add_norm(x, residual, weight, None, eps, centred=False)
 
@@ -86,8 +87,11 @@ def _check(
             raise ValueError(
                 f"{name} must be a contiguous {dtype} tensor of shape {tuple(expected)} on {device}"
             )
-    if residual is not None and overlap(x, residual):
-        raise ValueError("x and residual must not share memory")
+    parameters = {"weight": weight, "bias": bias}
+    if residual is None:
+        claim_outputs({}, {"x": x, **parameters})
+    else:
+        claim_outputs({"x": x, "residual": residual}, parameters)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import importlib
 import logging
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,27 @@ def is_dense(tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, dev
     )
 
 
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two contiguous tensors share memory."""
+def claim_outputs(written: Mapping[str, torch.Tensor], read: Mapping[str, torch.Tensor | None]) -> None:
+    """Refuse what a kernel would get wrong in silence, and tell autograd that `written` changes."""
+    named = [(name, tensor) for name, tensor in (*written.items(), *read.items()) if tensor is not None]
+    for place, (name, tensor) in enumerate(named):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} needs a gradient, and this op has none. Call it under torch.no_grad()")
+        for other_name, other in named[: min(place, len(written))]:
+            if _overlap(tensor, other):
+                raise ValueError(f"{other_name} and {name} must not share memory")
+    for tensor in written.values():
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     first, second = a.data_ptr(), b.data_ptr()
-    return first < second + b.nbytes and second < first + a.nbytes
+    return first < second + _extent(b) and second < first + _extent(a)
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return tensor.itemsize * (1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())))

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, is_dense
+from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, claim_outputs, is_dense
 from sglang_vl_fastpath.ops.threads import split
 
 CPU_KERNEL = Kernel("patchify_cpu")
@@ -40,6 +40,7 @@ def patchify(
         out = allocate(shape, table.dtype)
     elif not is_dense(out, shape, table.dtype, cpu):
         raise ValueError(f"out must be a contiguous {table.dtype} tensor of shape {shape} on the CPU")
+    claim_outputs({"out": out}, {"frames": frames, "table": table})
 
     if kernel := CPU_KERNEL.build(table.itemsize, patch):
         addresses = (out.data_ptr(), frames.data_ptr(), table.data_ptr())

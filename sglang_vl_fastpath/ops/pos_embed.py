@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from sglang_vl_fastpath.ops.geometry import TAPS, Interpolation, axis_taps
-from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, is_dense
+from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, claim_outputs, is_dense
 from sglang_vl_fastpath.ops.layout import Layout, tap_pieces
 from sglang_vl_fastpath.ops.threads import split
 from sglang_vl_fastpath.ops.transfer import send
@@ -17,7 +17,6 @@ from sglang_vl_fastpath.ops.transfer import send
 CPU_KERNEL = Kernel("pos_embed_cpu")
 
 
-@torch.no_grad()
 def add_pos_embed(x: torch.Tensor, table: torch.Tensor, layout: Layout) -> torch.Tensor:
     """Add to `x` (patches, width), in place, the `table` (side * side, width) resampled to each frame.
 
@@ -34,6 +33,7 @@ def add_pos_embed(x: torch.Tensor, table: torch.Tensor, layout: Layout) -> torch
         raise ValueError(
             f"table must be a contiguous {x.dtype} tensor of shape {(side * side, width)} on {device}"
         )
+    claim_outputs({"x": x}, {"table": table})
 
     if x.is_cpu and (kernel := CPU_KERNEL.build(x.dtype, TAPS[interpolation])):
         _with_kernel(kernel, x, table, layout, side, interpolation)

@@ -5,7 +5,9 @@ numba's own `parallel` would ignore SGLang's thread limits and kill a forked chi
 
 import contextlib
 import os
-from collections.abc import Callable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -37,11 +39,33 @@ def split(work: Callable[[int, int], None], count: int, total_bytes: int) -> Non
         for start in starts:
             work(start, min(start + step, count))
 
-    helpers = []
-    with contextlib.suppress(RuntimeError):  # no new threads: the interpreter is exiting, or at its limit
-        for _ in range(threads - 1):
-            helpers.append(_pool.submit(drain))
-    drain()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    locks, errors = [threading.Lock() for _ in range(threads - 1)], []
+
+    def helper(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                drain()
+            except Exception as error:
+                errors.append(error)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # no new threads: the interpreter is exiting, or at its limit
+            for lock in locks:
+                _pool.submit(helper, lock)
+        drain()
+    finally:
+        _finish(starts, locks)
+    if errors:
+        raise errors[0]
+
+
+def _finish(starts: Iterator[int], locks: list[threading.Lock]) -> None:
+    """Helpers write to bare addresses, so even an interrupt must wait for them. A late one finds no work."""
+    try:
+        deque(starts, maxlen=0)
+        for busy in locks:
+            with busy:
+                pass
+    except BaseException:
+        _finish(starts, locks)
+        raise

@@ -13,8 +13,10 @@ def send(arrays: dict[str, Pieces], device: torch.device | str) -> dict[str, tor
     """Each entry's pieces joined into a flat tensor on `device` that starts on a 16-byte boundary."""
     sizes = [sum(array.size * repeats for array, repeats, _ in pieces) for pieces in arrays.values()]
     padded = [size + -size % _ALIGNMENT for size in sizes]
-    storage = np.empty(sum(padded) + _ALIGNMENT, np.int32)
-    buffer = storage[-storage.ctypes.data // 4 % _ALIGNMENT :]
+    # From pageable memory, a copy to a GPU may wait for the stream. Torch aligns and reuses pinned blocks.
+    is_pinned = torch.device(device).type == "cuda"
+    host = torch.empty(sum(padded), dtype=torch.int32, device="cpu", pin_memory=is_pinned)
+    buffer = host.numpy()
 
     starts, start = [], 0
     for pieces, room in zip(arrays.values(), padded):
@@ -28,5 +30,5 @@ def send(arrays: dict[str, Pieces], device: torch.device | str) -> dict[str, tor
                 np.add(array.reshape(-1), shift, out=target)
             cursor += target.size
 
-    sent = torch.from_numpy(buffer).to(device, non_blocking=True)
+    sent = host.to(device, non_blocking=True)
     return {name: sent[start : start + size] for name, start, size in zip(arrays, starts, sizes)}

@@ -100,6 +100,8 @@ class TestAddNorm(TestCase):
             ("float64", lambda x, r, w: (x.double(), r.double(), w.double())),
             ("other device", lambda x, r, w: (x, r.to("meta"), w)),
             ("overlap", lambda x, r, w: (x[1:], x[:-1], w)),
+            ("weight in x", lambda x, r, w: (x, r, x[3])),
+            ("weight in the residual", lambda x, r, w: (x, r, r[0])),
         ]
     )
     def test_bad_tensors_are_refused_untouched(self, _, spoil):
