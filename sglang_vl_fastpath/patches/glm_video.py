@@ -32,7 +32,8 @@ def sample_and_decode(site: Site, vr: Any, video_config: Any = None, video_proce
     known = hasattr(vr, "fastpath_job") and config.keys() <= _SAMPLING_KEYS
     final = _final_size(video_processor, count, height, width) if known else None
 
-    def transform(frame: torch.Tensor) -> torch.Tensor:
+    def transform(frames: list[torch.Tensor]) -> torch.Tensor:
+        frame = frames[0][None]
         if (cap := config.get("max_tokens_per_frame")) is not None:
             frame = site.owner._resize_frames_to_max_tokens(frame, cap)
         if final is not None:

@@ -1,50 +1,54 @@
-"""Adapters that take the Qwen and GLM processors' work off the event loop."""
+"""Adapters that take the Qwen and GLM processors' video work off the event loop."""
 
 import asyncio
+import weakref
 from contextvars import ContextVar
 from typing import Any
 
-from sglang_vl_fastpath.patches.workers import Job, Workers, abandon, current_job, device_of
-from sglang_vl_fastpath.patching.log import logger
+from sglang_vl_fastpath.patches.workers import Job, Workers, current_job, device_of
 from sglang_vl_fastpath.patching.sites import Site
 
 _POLL_SECONDS = 0.25
 _client: ContextVar[Any] = ContextVar("fastpath_client", default=None)
+_workers: "weakref.WeakKeyDictionary[Any, Workers]" = weakref.WeakKeyDictionary()
 
 
-def built(site: Site, self: Any, *args: Any, **kwargs: Any) -> None:
-    site.original(self, *args, **kwargs)
-    if kwargs.get("skip_mm_pool") or not site.patch.ready():  # the scheduler's copy prepares no media
-        return
-    if type(self) is not site.owner or not self.supports_mm_processor_concurrency:
-        site.patch.step_aside(f"{type(self).__name__} is a subclass, or must run on the event loop")
-        return
-    if device_of(self) not in ("cpu", "cuda"):
-        site.patch.step_aside("the device is not a CPU, CUDA or ROCm")
-        return
-    try:
-        workers = Workers(self)
-    except Exception as error:  # a processor from remote code need not be copyable
-        logger.warning(
-            "%s cannot clone the processor, so stock's code serves: %r", site.patch.record.name, error
-        )
-        return
-    if self.mm_processor_executor is not None:
-        self.mm_processor_executor.shutdown()
-    self.mm_processor_executor = workers
+def get_mm_processor(site: Site, hf_config: Any, *args: Any, **kwargs: Any) -> Any:
+    owner = site.original(hf_config, *args, **kwargs)
+    is_ours = any(model.__name__ in hf_config.architectures for model in site.patch.subject.models)
+    if is_ours and not kwargs.get("skip_mm_pool"):  # the scheduler's copy prepares no media
+        if reason := _uncovered(owner, site.patch.subject):
+            site.patch.warn(reason)
+            return owner
+        try:
+            _workers[owner] = Workers(owner)
+        except Exception as error:  # a processor from remote code need not be copyable
+            site.patch.warn(f"the processor cannot be cloned: {error!r}")
+    return owner
+
+
+def _uncovered(owner: Any, covered: type) -> str | None:
+    if "TokenSpace" in type(owner).__name__:
+        return "--enable-token-space-processor bypasses the media patches. Drop that flag to use them"
+    if type(owner) is not covered:
+        return f"SGLang chose {type(owner).__name__} in place of {covered.__name__}"
+    if not owner.supports_mm_processor_concurrency:
+        return "the processor must run on the event loop"
+    return None if device_of(owner) in ("cpu", "cuda") else "the device is not a CPU, CUDA or ROCm"
 
 
 async def process_mm_data_async(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(self.mm_processor_executor, Workers):
+    # Images stay where stock runs them. On our thread they would queue behind a video.
+    has_video = getattr(kwargs.get("request_obj"), "video_data", None)
+    if not has_video or self not in _workers or not site.patch.ready():
         return await site.original(self, *args, **kwargs)
     site.patch.ran()
-    job = Job(self.mm_processor_executor)
+    job = Job(_workers[self])
     token = current_job.set(job)
     try:
         work = site.original(self, *args, **kwargs)
         client = _client.get()
-        has_video = getattr(kwargs.get("request_obj"), "video_data", None)
-        return await (_while_connected(client, work, job) if client is not None and has_video else work)
+        return await (work if client is None else _while_connected(client, work, job))
     finally:
         job.close()
         current_job.reset(token)
@@ -54,12 +58,27 @@ async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
     loaded = await site.original(self, *args, **kwargs)
     videos = [video for video in loaded.videos or () if not isinstance(video, dict)]
     if videos and (job := current_job.get()):
-        # Only now, so that a slow download holds no slot.
-        await job.take_video_slot()
+        await job.admit(videos)  # only now, so that a slow download holds no room
         for video in videos:
             if hasattr(video, "get_frames_as_tensor"):
                 video.fastpath_job = job  # a context variable would not reach every release's threads
     return loaded
+
+
+async def combine_in_a_worker(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+    job = current_job.get()
+    if job is None or not job.is_admitted:
+        return await site.original(self, *args, **kwargs)
+    return await job.run(self.process_and_combine_mm_data, *args, **kwargs)
+
+
+def combine(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return site.original(self, *args, **kwargs)
+    except StopIteration as error:  # asyncio cannot put this into a future, and the request would hang
+        raise ValueError(
+            "The prompt has more image or video placeholders than the request has media."
+        ) from error
 
 
 def note_client(site: Site, self: Any, obj: Any, request: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -74,14 +93,16 @@ async def _while_connected(client: Any, work: Any, job: Job) -> Any:
     caller = asyncio.current_task()
     assert caller is not None
     try:
-        while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+        while not task.done():
             cancellations = caller.cancelling()
             gone = await client.is_disconnected()
             if caller.cancelling() > cancellations:  # Starlette's probe can swallow a cancellation
                 raise asyncio.CancelledError
             if gone and not task.done():
                 raise ValueError("The client disconnected while its video was being prepared.")
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
         return task.result()
     except BaseException:
-        abandon(task, job.workers.discard)
+        task.cancel()
+        job.abandon(task)
         raise

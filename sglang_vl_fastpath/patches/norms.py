@@ -24,6 +24,9 @@ def choose(
     if patch is None:
         return None
     first = norms[0]
+    if torch.is_grad_enabled():
+        patch.step_aside("gradients are on")
+        return None
     if not _are_alike(norms, dtype, device):
         patch.step_aside("the norms differ from each other or from the tower")
         return None
@@ -35,9 +38,11 @@ def choose(
                 triton.ran()
             return with_our_kernel
         patch.step_aside("its kernel was not built with the tower")
-    elif _is_rms_norm(first):
+    elif _is_rms_norm(first) and _is_one_kernel(first):
         patch.ran()
         return with_its_own_kernel
+    elif _is_rms_norm(first):
+        patch.step_aside("SGLang's RMSNorm is not a fused kernel here; on a GPU, +triton brings one")
     else:
         patch.step_aside("SGLang has no fused add-LayerNorm here; on a GPU, +triton brings one")
     return None
@@ -56,6 +61,21 @@ def _is_rms_norm(norm: Any) -> bool:
     from sglang.srt.layers.layernorm import RMSNorm
 
     return type(norm) is RMSNorm
+
+
+def _is_one_kernel(norm: Any) -> bool:
+    """In plain torch, a norm with a residual takes more launches than the add that it saves."""
+    from sglang.kernels.fused_op import get_fused_op_backend
+    from sglang.srt.layers import layernorm
+
+    fused = {
+        "forward_cuda": True,
+        "forward_aiter": True,
+        "forward_hip": layernorm._has_vllm_rms_norm,
+        "forward_cpu": layernorm._is_cpu_amx_available,
+    }
+    method = norm._forward_method or norm._resolve_forward_method()
+    return get_fused_op_backend() is None and fused.get(getattr(method, "__name__", ""), False)
 
 
 def _wants_our_kernel(norm: Any, patch: AppliedPatch) -> bool:

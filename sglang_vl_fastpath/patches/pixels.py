@@ -1,5 +1,6 @@
 """Adapters for transformers' image and video processors: resize as they do, then one pass to patches."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from PIL import Image
 from sglang_vl_fastpath.ops.patchify import CPU_KERNEL, allocate, patchify
 from sglang_vl_fastpath.patches.grid_limit import check_total
 from sglang_vl_fastpath.patches.pillow import pixels_of
-from sglang_vl_fastpath.patches.workers import current_job
+from sglang_vl_fastpath.patches.workers import current_job, device_of
 from sglang_vl_fastpath.patching.sites import Site
 
 # These hand the pixels on untouched, so casting early equals SGLang's cast afterwards.
@@ -29,16 +30,36 @@ class _Item(NamedTuple):
     read: Callable[[int, int], torch.Tensor]  # frames start to stop, as (count, 3 or 4, height, width)
 
 
-def built(site: Site, self: Any, *args: Any, **kwargs: Any) -> None:
+def get_mm_processor(site: Site, *args: Any, **kwargs: Any) -> Any:
+    """Build the one variant that this process will use, if any: numba stays in memory once it is loaded."""
+    owner = site.original(*args, **kwargs)
+    if isinstance(owner, site.patch.subject) and not kwargs.get("skip_mm_pool"):
+        images = owner._processor.image_processor
+        if "cpu" in (device_of(owner), owner.video_preprocessing_device) and hasattr(images, "patch_size"):
+            dtype = _sent_dtype_of(site, owner, owner._processor) or torch.float32
+            CPU_KERNEL.build(dtype.itemsize, images.patch_size)
+    return owner
+
+
+def built_in_an_encoder(site: Site, self: Any, *args: Any, **kwargs: Any) -> None:
+    """An encoder server calls transformers' processors without one of SGLang's around them."""
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_disagg
+
     site.original(self, *args, **kwargs)
-    for item_size in (2, 4):
-        CPU_KERNEL.build(item_size, self.patch_size)
+    with contextlib.suppress(ValueError):  # no server's arguments are known
+        if get_disagg().encoder_only and not envs.SGLANG_ENCODER_IMAGE_PROCESSOR_USE_GPU.get():
+            CPU_KERNEL.build(torch.float32.itemsize, self.patch_size)
+
+
+def _sent_dtype_of(site: Site, owner: Any, processor: Any) -> torch.dtype | None:
+    plain = type(owner) is site.patch.subject and type(processor).__name__ in _PLAIN_PROCESSORS
+    return getattr(owner, "_pixel_values_dtype", None) if plain else None
 
 
 def with_sent_dtype(site: Site, self: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
     """Around SGLang's calls of the processor: tell the pass which type SGLang will cast the pixels to."""
-    plain = type(self) is site.owner and type(processor).__name__ in _PLAIN_PROCESSORS
-    token = _sent_dtype.set(getattr(self, "_pixel_values_dtype", None) if plain else None)
+    token = _sent_dtype.set(_sent_dtype_of(site, self, processor))
     try:
         return site.original(self, processor, *args, **kwargs)
     finally:
@@ -116,7 +137,7 @@ def _uncovered(site: Site, processor: Any, items: list[Any], options: Mapping[st
         return "the media is not 8-bit RGB on the CPU"
     if not options.get("do_resize") or not (options.get("do_normalize") or options.get("do_rescale")):
         return "resizing or scaling is switched off"
-    if not all(CPU_KERNEL.is_built(item_size, options["patch_size"]) for item_size in (2, 4)):
+    if not CPU_KERNEL.is_built((_sent_dtype.get() or torch.float32).itemsize, options["patch_size"]):
         return "its kernel was not built with the processor"
     return None
 

@@ -1,21 +1,25 @@
 """Qwen's video decoding and first resize: off the event loop, and streamed on a CPU."""
 
 import asyncio
+import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import resize
 
+from sglang_vl_fastpath.media.frames import copy_frame
 from sglang_vl_fastpath.ops.patchify import allocate
 from sglang_vl_fastpath.patches.clips import Clip, can_stream, on_gpu
-from sglang_vl_fastpath.patches.workers import MIN_VIDEO_SLOTS, current_job, run_in
+from sglang_vl_fastpath.patches.workers import current_job
 from sglang_vl_fastpath.patching.sites import Site
 
-# Apart from the processor's workers, so that images need not wait behind a video.
-_cpu_pool = ThreadPoolExecutor(MIN_VIDEO_SLOTS, thread_name_prefix="fastpath-video")
+_CLIPS_WITHOUT_ADMISSION = 2  # in an encoder server, where stock decodes one at a time
+_MOST_FRAMES_A_RESIZE = 16
 
 
 async def preprocess_video(site: Site, vr: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,22 +30,33 @@ async def preprocess_video(site: Site, vr: Any, *args: Any, **kwargs: Any) -> An
     def stock(reader: Any) -> Any:
         return asyncio.run(site.original(reader, *args, **kwargs))  # it is async in name only
 
-    if job is not None and on_gpu(vr):  # all work on the GPU shares the processor's thread
-        return await run_in(job.workers.pool, lambda: stock(vr))
-    streaming = site.patch.sibling("qwen_video_stream")
-    if streaming is None or not can_stream(vr):
-        return await run_in(_cpu_pool, lambda: stock(vr))
-    streaming.ran()
-    return await run_in(_cpu_pool, lambda: _stream(stock, Clip(vr)))
+    if job is not None and on_gpu(vr):  # all video work on the GPU shares the processor's thread
+        return await job.run(lambda processor: stock(vr))
+    work = functools.partial(stock, vr)
+    if (streaming := site.patch.sibling("qwen_video_stream")) and can_stream(vr):
+        streaming.ran()
+        work = functools.partial(_stream, stock, Clip(vr))
+    pool = _pool(job.workers.decodes_at_once if job else _CLIPS_WITHOUT_ADMISSION)
+    return await asyncio.wrap_future(pool.submit(copy_context().run, work))
+
+
+@functools.cache
+def _pool(size: int) -> Executor:
+    """Apart from SGLang's loader threads, so that an image need not wait behind videos."""
+    return ThreadPoolExecutor(size, thread_name_prefix="fastpath-video")
 
 
 def _stream(stock: Callable[[Any], Any], clip: Clip) -> tuple[torch.Tensor, Any]:
     planned, metadata = stock(clip.dry_reader())
     count, channels, height, width = planned.shape
 
-    def transform(frame: torch.Tensor) -> torch.Tensor:
-        planes = frame.permute(0, 3, 1, 2).contiguous()
-        return resize(planes, [height, width], interpolation=InterpolationMode.BILINEAR)
+    def transform(frames: list[torch.Tensor]) -> torch.Tensor:
+        planes = np.empty((len(frames), channels, *frames[0].shape[:2]), np.uint8)
+        for target, frame in zip(planes, frames):
+            copy_frame(target, frame.numpy().transpose(2, 0, 1))
+        return resize(torch.from_numpy(planes), [height, width], interpolation=InterpolationMode.BILINEAR)
 
+    # Each step of this float resize wakes every OpenMP thread, so more threads get more frames at a time.
+    batch = min(max(torch.get_num_threads() // 2, 1), _MOST_FRAMES_A_RESIZE)
     out = allocate((count, height, width, channels), planned.dtype).permute(0, 3, 1, 2)
-    return clip.fill(out, transform), metadata
+    return clip.fill(out, transform, batch), metadata

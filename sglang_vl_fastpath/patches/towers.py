@@ -137,7 +137,9 @@ class PatchedTower(TowerFlow):
         if patch is None or self.interpolation is None:
             return None
         table = self.position_table()
-        if isinstance(table, str):
+        if torch.is_grad_enabled():
+            patch.step_aside("gradients are on")
+        elif isinstance(table, str):
             patch.step_aside(table)
         elif self.dtype not in FLOAT_TYPES or not is_dense(table, table.shape, self.dtype, self.device):
             patch.step_aside("the position table differs from the tower in type or device")

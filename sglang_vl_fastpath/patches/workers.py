@@ -1,85 +1,111 @@
-"""The threads that prepare media for one SGLang processor, and one request's claim on them."""
+"""The threads that prepare videos for one SGLang processor, and one request's claim on them."""
 
 import asyncio
 import copy
-import queue
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
 
-MIN_VIDEO_SLOTS = 2
+from sglang_vl_fastpath.media.admission import Admission, Lane, Release, held_bytes, memory_limit
+from sglang_vl_fastpath.patches.clips import on_gpu
+
+_SHARE_OF_MEMORY = 4  # videos in preparation may hold a quarter
+_USUAL_FPS = 2
+_USUAL_CLIP_PIXELS = 64 << 20
 
 
 class Workers:
-    """Stands in for SGLang's `mm_processor_executor`, and exists with one worker too."""
+    """Runs a video's processor call in SGLang's executor or, where that has none, in one thread of ours."""
 
     def __init__(self, owner: Any) -> None:
-        count = owner.mm_processor_worker_num
-        self.pool = _thread_pool(owner, count)
-        # Cloned now, while nothing else can be using the tokenizer.
-        self._processors: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for _ in range(count):
-            self._processors.put(copy.deepcopy(owner._processor))
+        from sglang.srt.runtime_context import get_serving
+
         self._owner = weakref.proxy(owner)
-        # On a GPU a second clip would only wait for the worker, in the scheduler's memory.
-        clips_on_gpu = device_of(owner) == "cuda" and owner.video_preprocessing_device is None
-        self._slot_count = count if clips_on_gpu else max(count, MIN_VIDEO_SLOTS)
-        self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
+        self.executor = owner.mm_processor_executor or _OneThread(owner)
+        self.decodes_at_once: int = owner.mm_io_worker_num
+        self._host = Admission(memory_limit() // _SHARE_OF_MEMORY // get_serving().tokenizer_worker_num)
+        # On a GPU a further clip would only wait for a worker, in the scheduler's memory.
+        self._gpu = Lane(owner.mm_processor_worker_num)
 
-    async def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        def call() -> Any:
-            processor = self._processors.get()
-            try:
-                return function(*args, processor=processor, **kwargs)
-            finally:
-                self._processors.put(processor)
-
-        return await run_in(self.pool, call, self.discard)
+    async def admit(self, videos: Sequence[Any]) -> Release:
+        if any(map(on_gpu, videos)):
+            return await self._gpu.enter(1)
+        return await self._host.enter(sum(map(self._held_bytes, videos)))
 
     def discard(self, result: Any) -> None:
         """Give back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
         pool = getattr(self._owner, "cudaipc_mmfeature_pool", None)
-        if pool is None:
-            return
         items = result[0] if isinstance(result, tuple) else getattr(result, "mm_items", ())
-        for item in items:
+        for item in items if pool is not None and isinstance(items, list) else ():
             for value in (item.feature, item.precomputed_embeddings):
                 if type(value).__name__ == "CudaIpcTensorTransportProxy":
                     pool.cancel_proxy(value)
 
-    def shutdown(self) -> None:
-        self.pool.shutdown()
-
-    def video_slots(self) -> asyncio.Semaphore:
-        loop = asyncio.get_running_loop()
-        if self._slots is None or self._slots[0] is not loop:  # a semaphore serves one loop
-            self._slots = (loop, asyncio.Semaphore(self._slot_count))
-        return self._slots[1]
+    def _held_bytes(self, video: Any) -> int:
+        if not hasattr(video, "get_frames_as_tensor"):
+            return 0  # its frames are in memory already
+        size = getattr(getattr(self._owner._processor, "video_processor", None), "size", None) or {}
+        most = max(_USUAL_CLIP_PIXELS, size.get("longest_edge") or 0)
+        shape = getattr(video._decoder, "metadata", None)
+        if not (shape and shape.height and shape.width and video.avg_fps):
+            return held_bytes(most, 1, 1, most)
+        config = self._owner.video_config
+        frames = config.get("nframes") or len(video) / video.avg_fps * config.get("fps", _USUAL_FPS)
+        return held_bytes(min(max(frames, 4), len(video)), shape.height, shape.width, most)
 
 
 class Job:
-    """The media of one request, from loading until the processor returns."""
+    """The videos of one request, from loading until the processor returns.
+
+    A request without a video has no job: SGLang's cache shares its work with other requests.
+    """
 
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
         self._closed = False
-        self._slots: asyncio.Semaphore | None = None
+        self._release: Release | None = None
 
-    async def take_video_slot(self) -> None:
+    @property
+    def is_admitted(self) -> bool:
+        return self._release is not None
+
+    async def admit(self, videos: Sequence[Any]) -> None:
         """Held until the job closes, so that decoded clips cannot pile up in front of the workers."""
-        if self._slots is None:
-            slots = self.workers.video_slots()
-            await slots.acquire()
-            self._slots = slots
+        if not self.is_admitted:
+            self._release = await self.workers.admit(videos)
+
+    async def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function` in a worker, with that worker's `processor`."""
+        context = copy_context()
+
+        def call(processor: Any) -> Any:
+            self.raise_if_closed()
+            return context.run(function, *args, processor=processor, **kwargs)
+
+        task = asyncio.ensure_future(self.workers.executor.run(call))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self.abandon(task)
+            raise
+
+    def abandon(self, task: asyncio.Future[Any]) -> None:
+        """Nobody waits for `task`, and it may finish all the same."""
+
+        def finished(done: asyncio.Future[Any]) -> None:
+            if not done.cancelled() and done.exception() is None:
+                self.workers.discard(done.result())
+
+        task.add_done_callback(finished)
 
     def close(self) -> None:
         self._closed = True
-        if self._slots is not None:
-            self._slots.release()
+        if self._release is not None:
+            self._release()
 
     def raise_if_closed(self) -> None:
         """Threads call this between chunks: nobody waits for the result of a closed job."""
@@ -90,44 +116,23 @@ class Job:
 current_job: ContextVar[Job | None] = ContextVar("fastpath_job", default=None)
 
 
-async def run_in(
-    pool: Executor, function: Callable[[], Any], discard: Callable[[Any], None] | None = None
-) -> Any:
-    """`discard` gets the result if the caller was cancelled and `function` finished all the same."""
-
-    def guarded() -> Any:
-        try:
-            return function()
-        except StopIteration as error:  # asyncio cannot put this into a future, and the request would hang
-            raise ValueError(
-                "The prompt has more image or video placeholders than the request has media."
-            ) from error
-
-    future = pool.submit(copy_context().run, guarded)
-    try:
-        return await asyncio.wrap_future(future)
-    except asyncio.CancelledError:
-        if discard is not None:
-            abandon(future, discard)
-        raise
-
-
-def abandon(future: Any, discard: Callable[[Any], None]) -> None:
-    def finished(done: Any) -> None:
-        if not done.cancelled() and done.exception() is None:
-            discard(done.result())
-
-    future.cancel()
-    future.add_done_callback(finished)
-
-
 def device_of(owner: Any) -> str:
     """The kind of device on which an SGLang processor prepares images."""
     return str(owner._fast_image_processor_device(owner._processor) or "cpu").partition(":")[0]
 
 
-def _thread_pool(owner: Any, count: int) -> Executor:
-    """Threads that select the GPU which stock preprocesses on."""
+class _OneThread:
+    """Like SGLang's executor, which exists only from two workers on."""
+
+    def __init__(self, owner: Any) -> None:
+        self._processor = copy.deepcopy(owner._processor)  # now, while nothing can be using the tokenizer
+        self._pool = _thread_on_the_processors_gpu(owner)
+
+    async def run(self, function: Callable[..., Any]) -> Any:
+        return await asyncio.wrap_future(self._pool.submit(function, processor=self._processor))
+
+
+def _thread_on_the_processors_gpu(owner: Any) -> Executor:
     name = "fastpath-media"
     if hasattr(owner, "_worker_task_setup"):  # from 1.0 on
         from sglang.srt.multimodal.media_budget import MediaThreadPool
@@ -136,7 +141,7 @@ def _thread_pool(owner: Any, count: int) -> Executor:
             "initializer": owner._worker_thread_initializer(),
             "prepare_task": owner._worker_task_setup(),
         }
-        return MediaThreadPool(count, name, **setup)
+        return MediaThreadPool(1, name, **setup)
     if device_of(owner) == "cuda" and torch.cuda.is_available():
-        return ThreadPoolExecutor(count, name, torch.cuda.set_device, (owner.server_args.base_gpu_id,))
-    return ThreadPoolExecutor(count, name)
+        return ThreadPoolExecutor(1, name, torch.cuda.set_device, (owner.server_args.base_gpu_id,))
+    return ThreadPoolExecutor(1, name)

@@ -29,6 +29,7 @@ class AppliedPatch:
         self._reasons: set[str] = set()
         self._taken_over: list[tuple[Any, str, Any]] = []
         self._sites: list[Site] = []
+        self.subject: Any = record.subject and pkgutil.resolve_name(record.subject)
         for target in (*record.replaces, *record.takes_over):
             folder = folders[package_of(target)]
             if file := source.module_file(folder, module_of(target)):
@@ -84,3 +85,7 @@ class AppliedPatch:
         if reason not in self._reasons and len(self._reasons) < 32:
             self._reasons.add(reason)
             logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
+
+    def warn(self, reason: str) -> None:
+        """Say that stock's code serves every call, although the patch is in place."""
+        logger.warning("%s is not used: %s.", self.record.name, reason)

@@ -21,6 +21,8 @@ class Patch(NamedTuple):
     # The patch whose adapters run this one.
     needs: str | None = None
     default: bool = True
+    # The class that the patch serves, for adapters on a function that many models share.
+    subject: str | None = None
 
     @property
     def targets(self) -> tuple[str, ...]:

@@ -1,3 +1,4 @@
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _VIEWS_IN_ALL_BUT_NAME = {"_unsafe_view", "lift_fresh"}
@@ -6,12 +7,14 @@ _VIEWS_IN_ALL_BUT_NAME = {"_unsafe_view", "lift_fresh"}
 class TorchCalls(TorchDispatchMode):
     """Lists the torch operators that run, views aside."""
 
-    def __init__(self):
+    def __init__(self, larger_than=None):
         super().__init__()
+        self.larger_than = larger_than  # elements in the first argument
         self.names = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
-        if not function.is_view and name not in _VIEWS_IN_ALL_BUT_NAME:
+        counts = self.larger_than is None or (torch.is_tensor(args[0]) and args[0].numel() > self.larger_than)
+        if counts and not function.is_view and name not in _VIEWS_IN_ALL_BUT_NAME:
             self.names.append(name)
         return function(*args, **(kwargs or {}))

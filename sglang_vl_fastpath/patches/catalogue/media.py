@@ -21,6 +21,7 @@ _READER_STATE = (f"{_READER}.__init__", f"{_READER}.close", f"{_READER}._check_b
 _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
 _GLM_VIDEO = "transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor"
 _TRANSPORT = "sglang.srt.managers.mm_utils"
+_CHOICE = "sglang.srt.managers.multimodal_processor:get_mm_processor"
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
 
 
@@ -33,17 +34,20 @@ def _off_loop(name: str, models: str, processor: str, why: str, more: dict[str, 
         retire_when="stock prepares all media in threads, and bounds the videos in flight",
         modules=(processor.partition(":")[0],),
         replaces={
-            f"{processor}.__init__": adapter("media:built"),
+            _CHOICE: adapter("media:get_mm_processor"),
             f"{processor}.process_mm_data_async": adapter("media:process_mm_data_async"),
             f"{processor}.load_mm_data": adapter("media:load_mm_data"),
+            f"{processor}.process_and_combine_mm_data_async": adapter("media:combine_in_a_worker"),
+            f"{processor}.process_and_combine_mm_data": adapter("media:combine"),
             **more,
         },
-        takes_over=("sglang.srt.multimodal.processors.executor:MultimodalProcessorExecutor.run",),
+        takes_over=(f"{_BASE}.process_and_combine_mm_data_async",),
         relies_on=(
-            f"{_BASE}.process_and_combine_mm_data_async",
+            "sglang.srt.multimodal.processors.executor:MultimodalProcessorExecutor.run",
             f"{_BASE}._worker_task_setup",
             f"{_BASE}._fast_image_processor_device",
         ),
+        subject=processor,
     )
 
 
@@ -58,7 +62,8 @@ def _pixels(name: str, models: str, callers: tuple[str, ...], image: str, videos
         replaces={
             f"{image}._preprocess_image_like_inputs": adapter("pixels:images"),
             **{f"{video}._preprocess": adapter("pixels:videos") for video in videos},
-            f"{image}.__init__": adapter("pixels:built"),
+            f"{image}.__init__": adapter("pixels:built_in_an_encoder"),
+            _CHOICE: adapter("pixels:get_mm_processor"),
             **dict.fromkeys(callers, adapter("pixels:with_sent_dtype")),
         },
         takes_over=(
@@ -80,6 +85,7 @@ def _pixels(name: str, models: str, callers: tuple[str, ...], image: str, videos
             f"{_MIXIN}._move_processor_output_to_cpu",
             "sglang.srt.multimodal.exact_gpu_image_preprocess:_preprocess",
         ),
+        subject=callers[0].rpartition(".")[0],
     )
 
 
@@ -88,11 +94,15 @@ MEDIA_PATCHES = (
         "qwen_media",
         QWEN,
         _QWEN,
-        "Stock decodes video on the event loop, and with one worker runs the whole processor there.",
+        "Stock decodes video on the event loop, and with one worker runs the video's processor there too.",
         {f"{QWEN_PROCESSOR}:preprocess_video": adapter("qwen_video:preprocess_video")},
     ),
     _off_loop(
-        "glm_media", GLM, _GLM, "With one worker, as on CUDA, stock runs the processor on the event loop.", {}
+        "glm_media",
+        GLM,
+        _GLM,
+        "With one worker, as on CUDA, stock runs a video's processor on the event loop.",
+        {},
     ),
     Patch(
         "disconnects",

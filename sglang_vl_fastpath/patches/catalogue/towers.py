@@ -9,10 +9,8 @@ _UTILS = "sglang.srt.models.utils"
 _COORDINATES = inside(_UTILS, "merge_block_positions", "RotaryPosMixin.rot_pos_ids")
 _ROTARY_TABLE = ("sglang.srt.layers.rotary_embedding.base:RotaryEmbedding.get_cos_sin",)
 _RMS_NORM = (
-    *inside(
-        _NORMS, "RMSNorm.forward", "RMSNorm.forward_native", "RMSNorm.forward_cpu", "RMSNorm.forward_cuda"
-    ),
-    "sglang.kernels.fused_op:BaseFusedOp.forward",
+    *(f"{_NORMS}:RMSNorm.forward{kind}" for kind in ("", "_native", "_cpu", "_cuda", "_hip", "_aiter")),
+    *inside("sglang.kernels.fused_op", "BaseFusedOp.forward", "BaseFusedOp._resolve_forward_method"),
 )
 
 

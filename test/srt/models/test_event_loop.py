@@ -9,36 +9,42 @@ from unittest import mock
 
 from parameterized import parameterized
 
-from sglang_vl_fastpath.patches import clips, grid_limit, media, qwen_video, workers
+from sglang_vl_fastpath.media.frames import Stream
+from sglang_vl_fastpath.patches import grid_limit, media, workers
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from support import TestCase
 
 IMAGE = encode_image(picture(200, 150))
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "glm4v"]
+LONG, SHORT = 40, 4  # frames
+# A host on which the main lane holds two long clips, and the express lane takes no long one
+SMALL_HOST = 12 * 15 * LONG * 160 * 120
 
 
 @functools.cache
-def clip():
-    return mp4_clip(160, 120, 40, fps=2)
+def clip(frames=LONG):
+    return mp4_clip(160, 120, frames, fps=2) if frames == LONG else mp4_clip(64, 48, frames, fps=2)
 
 
 def run(coroutine):
-    return asyncio.run(asyncio.wait_for(coroutine, 120))  # a hang fails the test
+    return asyncio.run(asyncio.wait_for(coroutine, 60))  # a hang fails the test
 
 
 class Gate:
-    """Holds every stream at its first frame until it is opened, and counts what passes."""
+    """Holds every long clip at its first frame until it is opened, and counts what passes."""
 
     def __init__(self):
         self.open, self.streams, self.frames = threading.Event(), 0, 0
-        self._stream = clips.stream_frames
+        self._iterate = Stream.__iter__
 
-    def __call__(self, *args):
-        self.streams += 1
-        for frame in self._stream(*args):
-            self.open.wait(60)
-            self.frames += 1
+    def iterate(self, stream):
+        is_long = stream.sample.shape[1] == 160
+        self.streams += is_long
+        for frame in self._iterate(stream):
+            if is_long:
+                self.open.wait(90)
+                self.frames += 1
             yield frame
 
     async def until(self, streams):
@@ -47,35 +53,53 @@ class Gate:
 
 
 class TestEventLoop(TestCase):
-    def processor(self, family, workers=1):
+    def processor(self, family, count=1, memory=SMALL_HOST, **options):
         self.enterContext(parts.setting("on"))
-        return self.enterContext(contextlib.closing(parts.Processor(family, mm_processor_worker_num=workers)))
+        with mock.patch.object(workers, "memory_limit", return_value=memory):
+            processor = parts.Processor(family, mm_processor_worker_num=count, **options)
+        return self.enterContext(contextlib.closing(processor))
 
     def gate(self):
-        gate = self.enterContext(mock.patch.object(clips, "stream_frames", Gate()))
+        gate = Gate()
+        self.enterContext(mock.patch.object(Stream, "__iter__", lambda stream: gate.iterate(stream)))
         self.addCleanup(gate.open.set)
         return gate
 
-    def video(self, processor):
-        return asyncio.create_task(processor.process(processor.family.prompt(videos=1), videos=[clip()]))
+    def video(self, processor, frames=LONG):
+        return asyncio.create_task(
+            processor.process(processor.family.prompt(videos=1), videos=[clip(frames)])
+        )
 
-    @parameterized.expand(FAMILIES)
-    def test_an_image_is_served_while_videos_wait_and_only_two_are_decoded(self, family):
-        processor, gate = self.processor(family), self.gate()
+    @parameterized.expand(product(FAMILIES, (1, 2)))
+    def test_an_image_and_a_short_clip_pass_long_ones_that_fill_the_memory(self, family, count):
+        processor, gate = self.processor(family, count), self.gate()
 
         async def scenario():
             videos = [self.video(processor) for _ in range(5)]
             await gate.until(2)
             await processor.process(processor.family.prompt(1), [IMAGE])
+            await self.video(processor, SHORT)
             await asyncio.sleep(0.2)
-            self.assertEqual(gate.streams, workers.MIN_VIDEO_SLOTS)
+            self.assertEqual((gate.streams, gate.frames), (2, 0))
             gate.open.set()
             return await asyncio.gather(*videos)
 
         self.assertEqual(len({tuple(output.input_ids) for output in run(scenario())}), 1)
 
     @parameterized.expand(FAMILIES)
-    def test_cancelled_requests_stop_decoding_and_free_their_slots(self, family):
+    def test_a_large_host_decodes_as_many_at_once_as_sglang_has_loaders(self, family):
+        processor, gate = self.processor(family, memory=1 << 40, mm_io_worker_num=7), self.gate()
+
+        async def scenario():
+            videos = [self.video(processor) for _ in range(7)]
+            await gate.until(7)
+            gate.open.set()
+            await asyncio.gather(*videos)
+
+        run(scenario())
+
+    @parameterized.expand(FAMILIES)
+    def test_cancelled_requests_stop_decoding_and_free_their_room(self, family):
         processor, gate = self.processor(family), self.gate()
 
         async def scenario():
@@ -89,30 +113,31 @@ class TestEventLoop(TestCase):
 
         run(scenario())
         self.assertEqual(gate.streams, 3)
-        self.assertLessEqual(gate.frames, 40 + 2)
+        self.assertLessEqual(gate.frames, LONG + 2 * 16)  # at most one batch of each cancelled clip
 
-    def test_a_result_that_nobody_waits_for_gives_back_its_cuda_ipc_lease(self):
-        from sglang.srt.multimodal.transport.cuda_ipc import CudaIpcTensorTransportProxy
+    @parameterized.expand([(1,), (2,)])
+    def test_work_that_requests_share_outlives_the_one_that_started_it(self, count):
+        processor = self.processor("qwen2_5_vl", count, mm_preprocess_cache_size_mb=64)
+        owner, started, go_on = processor.sglang, threading.Event(), threading.Event()
 
-        owner, started, finish = self.processor("qwen3_vl").sglang, threading.Event(), threading.Event()
-        lease = object.__new__(CudaIpcTensorTransportProxy)  # a real one, and its pool, need a GPU
-
-        def work(processor):
+        def slow(*args, decode=owner.decode_media_snapshot):
             started.set()
-            finish.wait(60)
-            return [mock.Mock(feature=lease)], None, None
+            go_on.wait(60)
+            return decode(*args)
 
         async def scenario():
-            task = asyncio.create_task(owner.mm_processor_executor.run(work))
+            first = asyncio.create_task(processor.process(processor.family.prompt(1), [IMAGE]))
             await asyncio.to_thread(started.wait, 60)
-            task.cancel()
-            await asyncio.wait([task])
-            finish.set()
-            await owner.mm_processor_executor.run(lambda processor: None)
+            second = asyncio.create_task(processor.process(processor.family.prompt(1), [IMAGE]))
+            await asyncio.sleep(0.2)
+            first.cancel()
+            await asyncio.wait([first])
+            go_on.set()
+            return await second
 
-        with mock.patch.object(type(owner), "cudaipc_mmfeature_pool", create=True) as pool:
-            run(scenario())
-        pool.cancel_proxy.assert_called_once_with(lease)
+        with mock.patch.object(owner, "decode_media_snapshot", side_effect=slow) as decode:
+            self.assertEqual(len(run(scenario()).mm_items), 1)
+        self.assertEqual((decode.call_count, "qwen_pixels" in parts.used()), (1, True))
 
     def test_a_client_that_disconnects_cancels_its_video(self):
         from starlette.requests import Request
@@ -149,31 +174,31 @@ class TestEventLoop(TestCase):
         self.assertNotEqual(thread, threading.get_ident())
         self.assertNotEqual(tokenizer, id(processor.sglang._tokenizer))
 
-    def test_video_that_decodes_on_a_gpu_shares_the_workers_thread(self):
-        from sglang.srt.utils.video_decoder import VideoDecoderWrapper
-
-        processor, threads = self.processor("qwen3_vl"), []
-
-        def spy(reader, indices, decode=VideoDecoderWrapper.get_frames_as_tensor):
-            threads.append(threading.get_ident())
-            return decode(reader, indices)
-
-        async def scenario():
-            await self.video(processor)
-            return await processor.sglang.mm_processor_executor.run(lambda processor: threading.get_ident())
-
-        with (
-            mock.patch.object(qwen_video, "on_gpu", return_value=True),
-            mock.patch.object(VideoDecoderWrapper, "get_frames_as_tensor", spy),
-        ):
-            self.assertEqual([run(scenario())], threads)
-
-    @parameterized.expand([(1,), (2,)])
-    def test_a_stray_image_token_is_a_value_error(self, count):
+    @parameterized.expand(product((1, 2), (0, 1)))
+    def test_a_stray_image_token_is_a_value_error(self, count, videos):
         processor = self.processor("qwen2_5_vl", count)
         with self.assertRaisesRegex(ValueError, "more image or video placeholders"):
-            run(processor.process(processor.family.prompt(1) + "<|image_pad|>", [IMAGE]))
+            run(
+                processor.process(
+                    processor.family.prompt(1, videos) + "<|image_pad|>", [IMAGE], [clip()] * videos
+                )
+            )
         self.assertTrue(processor.prepared([IMAGE])["items"])
+
+    def test_a_processor_that_bypasses_the_patches_is_reported(self):
+        from sglang.srt.server_args import ServerArgs
+
+        has_flag = hasattr(ServerArgs, "enable_token_space_processor")  # from 1.0 on
+        if has_flag:
+            from sglang.srt.multimodal.token_space_mm_process.registry import register_token_space_models
+
+            register_token_space_models()
+        with parts.setting("on"), mock.patch("logging.Logger.warning") as warning:
+            parts.Processor("qwen3_vl", **{"enable_token_space_processor": True} if has_flag else {}).close()
+        ours = [call.args[1:] for call in warning.call_args_list if call.args[0] == "%s is not used: %s."]
+        self.assertEqual(
+            [(name, "--enable-token-space" in why) for name, why in ours], [("qwen_media", True)] * has_flag
+        )
 
 
 class TestGridLimit(TestCase):

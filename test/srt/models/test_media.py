@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib.metadata
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -11,13 +13,15 @@ from parameterized import parameterized
 from PIL import Image
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.ops import video
+from sglang_vl_fastpath.media import frames as streaming
+from sglang_vl_fastpath.patches import clips as clips_patch
 from sglang_vl_fastpath.patches import pillow
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
 from sglang_vl_fastpath.testing.media import encode_image, gif_clip, mp4_clip, picture
 from support import TestCase, outcome
+from support.calls import TorchCalls
 
 
 @functools.cache
@@ -94,9 +98,17 @@ class TestMedia(TestCase):
         requests = [([image], []) for image in images().values()] + [(list(images().values())[:12] * 2, [])]
         outcomes, calls = self.compare(family, requests)
         self.assert_all_served(outcomes)
-        self.assertEqual((calls["pixels"], calls["media"]), (len(requests), len(requests)))
-        prompts = {tuple(result["positions"][0].shape) for result in outcomes}  # 0.5 caches equal ones
-        self.assertGreaterEqual(calls["image_mrope" if family == "qwen3_vl" else "mrope"], len(prompts))
+        self.assertEqual((calls["pixels"], "media" in calls), (len(requests), False))
+        built = len(requests)
+        if family == "qwen3_vl" and importlib.metadata.version("sglang").startswith("0."):
+            # It caches the positions of equal prompts.
+            built = len(
+                {
+                    str([item["model_specific_data"]["image_grid_thw"] for item in o["items"]])
+                    for o in outcomes
+                }
+            )
+        self.assertEqual(calls["image_mrope" if family == "qwen3_vl" else "mrope"], built)
 
     @parameterized.expand(TOWERS)
     def test_videos(self, family):
@@ -105,10 +117,44 @@ class TestMedia(TestCase):
             ([images()["jpeg"]], [clips()["plain"]]),
             ([], [clips()["portrait"], clips()["odd length"]]),
         ]
-        with mock.patch.object(video, "_ROUND_BYTES", 1 << 20):  # several rounds of several frames
+        with mock.patch.object(streaming, "_ROUND_BYTES", 1 << 20):  # several rounds of several frames
             outcomes, calls = self.compare(family, requests)
         self.assert_all_served(outcomes)
         self.assertEqual((calls["video_stream"], calls["pixels"]), (len(requests) + 1, len(requests) + 1))
+        self.assertEqual(calls["media"], len(requests))
+
+    @parameterized.expand([*product(["glm4v"], ("45", "85"), (1, 2, 16)), ("qwen3_vl", "85", 2)])
+    def test_mpeg_ts_where_a_seek_back_gives_another_frame(self, family, name, decoders):
+        """GLM asks for these clips' last frame twice. With one frame a round, that pair is always split."""
+        clip = Path(__file__).with_name("clips").joinpath(f"repeated_frame_{name}.ts").read_bytes()
+        with (
+            mock.patch("os.cpu_count", return_value=decoders),
+            mock.patch.object(streaming, "_ROUND_BYTES", 1),
+        ):
+            outcomes, calls = self.compare(family, [([], [clip])], "exact")
+        self.assertEqual(calls["video_stream"], 1)
+        if decoders < 16:  # with a decoder for nearly each frame, stock's own seeks may fail
+            self.assert_all_served(outcomes)
+
+    @parameterized.expand([("glm4v", 0), ("qwen3_vl", 3 * 3)])
+    def test_streaming_does_not_wake_openmp_for_every_frame(self, family, most):
+        """Torch shares out an operator on more than 32,768 elements, except for its resize of bytes."""
+        fill, calls = clips_patch.Clip.fill, TorchCalls(larger_than=32768)
+
+        def watched(*args, **kwargs):
+            with calls:
+                return fill(*args, **kwargs)
+
+        with (
+            mock.patch.object(clips_patch.Clip, "fill", watched),
+            mock.patch("torch.get_num_threads", lambda: 48),
+        ):
+            self.assertEqual(
+                self.compare(family, [([], [mp4_clip(320, 240, 32, fps=2)])])[1]["video_stream"], 1
+            )
+        resizes = [name for name in calls.names if "upsample" in name]
+        self.assertTrue(resizes)
+        self.assertLessEqual(len(calls.names) - len(resizes), most, calls.names)
 
     @parameterized.expand(TOWERS[1:])
     def test_odd_and_broken_media_then_a_good_request(self, family):

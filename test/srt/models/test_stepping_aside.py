@@ -114,6 +114,12 @@ class TestSteppingAside(TestCase):
                 states = {patch.state for patch in sglang_vl_fastpath.status() if patch.kind == "rounding"}
         self.assertEqual(states, {"off"})
 
+    @parameterized.expand(TOWERS)
+    def test_gradients_keep_the_in_place_kernels_out(self, family):
+        tower = build(family)
+        with torch.enable_grad():
+            assert_identical(run(tower, "on"), (run(tower, "off")[0], {f"{family}_layout"}))
+
     def test_a_forward_never_compiles(self):
         tower = build("qwen2_vl")
         with mock.patch.object(add_norm, "_CPU", Kernel("add_norm_cpu")) as unbuilt:

@@ -92,14 +92,14 @@ class TestOutputs(TestCase):
         stock, _ = run(tower, "off")
 
         def in_place(norm):
-            def forward(x, residual=None):
+            def forward_cpu(x, residual=None):
                 if residual is None:
                     return norm.forward_native(x)
                 fused.append(norm)
                 normed, total = norm.forward_native(x, residual)
                 return x.copy_(normed), residual.copy_(total)
 
-            return forward
+            return forward_cpu
 
         for block in tower.blocks:
             for norm in (block.norm1, block.norm2):

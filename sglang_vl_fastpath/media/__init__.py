@@ -1,0 +1,1 @@
+"""A request's job, the admission of videos, and streamed decoding. Never imports SGLang."""
