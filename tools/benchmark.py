@@ -19,6 +19,7 @@ try:
     from sglang_vl_fastpath.patching.settings import switched_off
     from sglang_vl_fastpath.testing.families import FAMILIES
     from sglang_vl_fastpath.testing.parts import checkpoint
+    from sglang_vl_fastpath.testing.server import generated_model_flags
 except ModuleNotFoundError as missing:
     sys.exit(f"{missing}. Install the benchmark's needs with: pip install '.[bench]'")
 
@@ -45,9 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         "--only", nargs="+", choices=ops.OPS, default=list(ops.OPS), metavar="OP", help=", ".join(ops.OPS)
     )
     one.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name holds this text")
-    one.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    one.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if torch sees a GPU")
     one.add_argument("--rounds", type=at_least(2), default=9)
 
     two = commands.add_parser(
@@ -67,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     two.add_argument(
         "--together",
         action=argparse.BooleanOptionalAction,
-        help="keep both servers up, or boot each in turn (default: together for a generated model on a CPU)",
+        help="keep both servers up, or boot each in turn (default: together for a generated model)",
     )
 
     three = commands.add_parser("report", parents=[outputs], help="show stored results again")
@@ -79,8 +78,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     if any(flag.partition("=")[0] in ("--host", "--port") for flag in flags):
         parser.error("the benchmark chooses the host and the ports")
-    if getattr(args, "device", None) == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device")
+    if args.command == "ops":
+        if args.device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or SGLang would put its towers on the GPU
+        args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if args.device == "cuda" and not torch.cuda.is_available():
+            parser.error("torch sees no CUDA device")
     for file in filter(None, (args.json, args.markdown, args.chart)):
         if not file.parent.is_dir():
             parser.error(f"there is no folder {file.parent}")
@@ -97,13 +100,11 @@ def serve(args: argparse.Namespace, results: Results) -> None:
     names = args.workload or (() if args.folder else workloads.GENERATED)
     chosen += [workloads.generated(name, args.seed, args.concurrency) for name in names]
     settings = {"stock": "off"} | ({"stock again": "off"} if is_stock else {"fastpath": args.setting})
-    fits_twice = not args.model_path and not torch.cuda.is_available()
-    together = fits_twice if args.together is None else args.together
+    together = not args.model_path if args.together is None else args.together
+    flags = [*([] if args.model_path else generated_model_flags()), *args.sglang_flags]
     for name in [args.model_path] if args.model_path else args.family:
         model = args.model_path or str(checkpoint(name))
-        Comparison(
-            name, model, args.sglang_flags, settings, chosen, args.rounds, args.concurrency, together
-        ).run(results)
+        Comparison(name, model, flags, settings, chosen, args.rounds, args.concurrency, together).run(results)
     if not args.model_path:
         results.notes.append(
             "The model is small and random, so host work weighs far more than with a real one."

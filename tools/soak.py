@@ -22,7 +22,7 @@ from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES, Family
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.parts import checkpoint
-from sglang_vl_fastpath.testing.server import Server
+from sglang_vl_fastpath.testing.server import Server, generated_model_flags
 
 HANG_SECONDS = 180
 GROWTH_LIMIT_MIB = 100
@@ -121,7 +121,10 @@ def main() -> int:
         parser.error("needs at least 40 requests and a concurrency of 1")
 
     with contextlib.ExitStack() as stack:
-        servers = [Server(checkpoint(args.family), setting, env=ENV) for setting in (args.setting, "off")]
+        servers = [
+            Server(checkpoint(args.family), setting, generated_model_flags(), env=ENV)
+            for setting in (args.setting, "off")
+        ]
         for server in servers:
             stack.callback(server.stop)
             server.start()

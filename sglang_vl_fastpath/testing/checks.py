@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import resources
 from typing import Any
 
 import torch
@@ -96,17 +97,25 @@ def _in_float32(build: Callable[..., Any]) -> torch.Tensor:
         parts.publish()
 
 
-def media(family: str, patched: Patched, video: bool) -> None:
+def media(family: str, patched: Patched, video: str | None = None) -> None:
     images = [] if video else [encode_image(picture(500, 333)), encode_image(picture(97, 640), "PNG")]
-    videos = [gif_clip(200, 120, 11)] if video else []
+    videos = [_clip(video)] if video else []
 
     def prepare() -> Any:
+        """With the transport that SGLang picks for this card and model."""
         with contextlib.closing(parts.Processor(family)) as processor:
             return processor.prepared(images, videos)
 
     stock = prepare()
     with patched():
         assert_identical(prepare(), stock)
+
+
+def _clip(format: str) -> bytes:
+    """A GPU decodes H.264 itself, and leaves GIF to the CPU."""
+    if format == "GIF":
+        return gif_clip(200, 120, 11)
+    return resources.files(__package__).joinpath("clip.mp4").read_bytes()  # writing one would need PyAV
 
 
 def shared_memory(patched: Patched) -> None:
@@ -131,26 +140,33 @@ def grid_limit(patched: Patched) -> None:
                 raise AssertionError("a huge grid was accepted")
 
 
-def request_tracking(patched: Patched) -> None:
-    """`disconnects` only notes the client on its way to stock's code, which must still get the request."""
+def disconnect(family: str, patched: Patched) -> None:
+    """A video whose client has gone must be dropped, and SGLang must still hear of its request."""
     from sglang.srt.managers.io_struct import GenerateReqInput
     from sglang.srt.managers.tokenizer_manager import DisaggregationMode, TokenizerManager
+    from starlette.requests import Request
 
-    def track() -> list[str]:
+    async def gone() -> dict[str, str]:
+        return {"type": "http.disconnect"}
+
+    async def serve(processor: parts.Processor) -> None:
         manager = TokenizerManager.__new__(TokenizerManager)
-        manager.rid_to_state, manager.enable_trace, manager.disaggregation_mode = (
-            {},
-            False,
-            DisaggregationMode.NULL,
-        )
+        vars(manager).update(rid_to_state={}, enable_trace=False, disaggregation_mode=DisaggregationMode.NULL)
         request = GenerateReqInput(text="hello", rid="first")
         request.normalize_batch_and_arguments()
-        manager._init_req_state(request, None)
-        return list(manager.rid_to_state)
+        manager._init_req_state(request, Request({"type": "http", "headers": []}, gone))
+        assert_identical(list(manager.rid_to_state), ["first"])
+        try:
+            await processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")])
+        except ValueError as error:
+            assert_identical("client disconnected" in str(error), True, f"that {error!r} names the cause")
+        else:
+            raise AssertionError("a video was prepared for a client that had gone")
 
-    stock = track()
-    with patched():
-        assert_identical(track(), stock)
+    needed = {"disconnects", "glm_media" if FAMILIES[family].is_glm else "qwen_media"}
+    with patched(), contextlib.closing(parts.Processor(family)) as processor:
+        if needed <= {patch.name for patch in sglang_vl_fastpath.status() if patch.state == "applied"}:
+            asyncio.run(serve(processor))
 
 
 def interpreted_triton(patched: Patched) -> None:
@@ -176,10 +192,14 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     "Qwen's positions": partial(positions, prompts.MODEL_TYPES[:-1]),
     "GLM's positions": partial(positions, ("glm4v",)),
     **{f"the {family} tower": partial(tower, family) for family in TOWERS},
-    **{f"{family} images": partial(media, family, video=False) for family in TOWERS[1:]},
-    **{f"{family} video": partial(media, family, video=True) for family in TOWERS[1:]},
+    **{f"{family} images": partial(media, family) for family in TOWERS[1:]},
+    **{
+        f"{family} video as {format}": partial(media, family, video=format)
+        for family in TOWERS[1:]
+        for format in ("GIF", "H.264")
+    },
     "shared memory": shared_memory,
     "the grid limit": grid_limit,
-    "request tracking": request_tracking,
+    **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},
     "the Triton kernel in its interpreter": interpreted_triton,
 }

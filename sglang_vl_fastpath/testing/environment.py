@@ -7,6 +7,9 @@ import re
 import shlex
 import shutil
 import sys
+import uuid
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from pathlib import Path
 
 PLATFORM = "fastpath_plain_cpu"
@@ -21,7 +24,10 @@ def has_gpu() -> bool:
 def sglang_environment(folder: Path) -> dict[str, str]:
     """This process's environment, plus what SGLang needs here. Writes its support files to `folder`."""
     env = dict(os.environ)
-    if not has_gpu() and not {"SGLANG_USE_CPU_ENGINE", "SGLANG_PLATFORM"} & env.keys():
+    if has_gpu() and importlib.util.find_spec("sgl_kernel") is None:
+        print("This SGLang lacks its GPU kernels (sgl_kernel), so it runs on the CPU.", file=sys.stderr)
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    if (not has_gpu() or env.get("CUDA_VISIBLE_DEVICES") == "") and not _names_a_platform(env):
         _prepend(env, "PYTHONPATH", _write_platform(folder / "platform"))
         env["SGLANG_PLATFORM"] = PLATFORM
         if not shutil.which(env.get("CXX", "g++")):
@@ -33,13 +39,24 @@ def sglang_environment(folder: Path) -> dict[str, str]:
 
 def use_cpu_platform(folder: Path) -> None:
     """Let this process build SGLang's towers and processors on a plain CPU. Call it before importing them."""
-    if not has_gpu() and not {"SGLANG_USE_CPU_ENGINE", "SGLANG_PLATFORM"} & os.environ.keys():
+    if not has_gpu() and not _names_a_platform(os.environ):
         sys.path.append(str(_write_platform(folder / "platform")))
         _prepend(os.environ, "PYTHONPATH", folder / "platform")
         os.environ["SGLANG_PLATFORM"] = PLATFORM
 
 
-def _prepend(env: "dict[str, str] | os._Environ[str]", name: str, folder: Path) -> None:
+def _names_a_platform(env: Mapping[str, str]) -> bool:
+    return bool(env.get("SGLANG_USE_CPU_ENGINE") or env.get("SGLANG_PLATFORM"))
+
+
+def _publish(path: Path, write: Callable[[Path], object]) -> None:
+    """Another command may be reading `path`, or writing it too, so it is replaced in one step."""
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    write(draft)
+    draft.replace(path)
+
+
+def _prepend(env: MutableMapping[str, str], name: str, folder: Path) -> None:
     env[name] = os.pathsep.join(filter(None, [str(folder), env.get(name)]))
 
 
@@ -47,9 +64,13 @@ def _write_platform(folder: Path) -> Path:
     """A distribution of its own: declared in ours, the platform would load on production servers too."""
     info = folder / f"{PLATFORM}-0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {PLATFORM}\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[sglang.srt.platforms]\n{PLATFORM} = {PLATFORM}:activate\n")
-    shutil.copyfile(Path(__file__).with_name("cpu_platform.py"), folder / f"{PLATFORM}.py")
+    files = {
+        info / "METADATA": f"Metadata-Version: 2.1\nName: {PLATFORM}\nVersion: 0\n",
+        info / "entry_points.txt": f"[sglang.srt.platforms]\n{PLATFORM} = {PLATFORM}:activate\n",
+        folder / f"{PLATFORM}.py": Path(__file__).with_name("cpu_platform.py").read_text(),
+    }
+    for path, text in files.items():
+        _publish(path, partial(Path.write_text, data=text))
     return folder
 
 
@@ -64,8 +85,7 @@ def _link_ffmpeg(folder: Path) -> Path | None:
         if plain := re.fullmatch(r"(lib(?:av|sw)\w+)-\w+(\.so\.\d+).*", library.name):
             names.append(plain[1] + plain[2])
         for name in names:
-            (folder / name).unlink(missing_ok=True)
-            (folder / name).symlink_to(library)
+            _publish(folder / name, partial(os.symlink, library))
     return folder
 
 

@@ -18,6 +18,7 @@ class Family:
     real_vision: dict[str, Any]  # the 7B to 9B model's tower
     image_mark: str = "<|vision_start|><|image_pad|><|vision_end|>"
     video_mark: str = "<|vision_start|><|video_pad|><|vision_end|>"
+    sglang_processor: str = "qwen_vl:QwenVLImageProcessor"  # under sglang.srt.multimodal.processors
 
     @property
     def is_glm(self) -> bool:
@@ -122,6 +123,7 @@ GLM4V = Family(
     },
     image_mark="<|begin_of_image|><|image|><|end_of_image|>",
     video_mark="<|begin_of_video|><|video|><|end_of_video|>",
+    sglang_processor="glm4v:Glm4vImageProcessor",
 )
 
 FAMILIES = {family.name: family for family in (QWEN2_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE, GLM4V)}

@@ -143,23 +143,28 @@ class Processor:
     """SGLang's processor for a family, under the server arguments `options`."""
 
     def __init__(self, family: str, **options: Any) -> None:
-        arguments = publish(family, **options)
-        from sglang.srt.configs.model_config import get_config
+        arguments = publish(family, model_impl="sglang", **options)  # `auto` imports every model
+        from sglang.srt.configs.model_config import ModelConfig
+        from sglang.srt.managers import multimodal_processor
         from sglang.srt.managers.tokenizer_manager import get_processor
-        from sglang.srt.multimodal.processors.glm4v import Glm4vImageProcessor
-        from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
 
         self.family = family_named(family)
-        folder = str(checkpoint(family, weights=False))
-        kind = Glm4vImageProcessor if self.family.is_glm else QwenVLImageProcessor
-        self.sglang = kind(
-            get_config(folder, trust_remote_code=False), arguments, get_processor(folder), "default"
+        self.config = ModelConfig.from_server_args(arguments)
+        kind = pkgutil.resolve_name(f"sglang.srt.multimodal.processors.{self.family.sglang_processor}")
+        # A server imports all of SGLang's processors for this, which takes long.
+        multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(kind.models, kind))
+        self.sglang = multimodal_processor.get_mm_processor(
+            self.config.hf_config,
+            arguments,
+            get_processor(arguments.model_path),
+            "default",
+            model_config=self.config,
         )
-        if hasattr(self.sglang, "bind_model_dtype"):  # from 1.0 on
-            self.sglang.bind_model_dtype(torch.bfloat16)
 
     def close(self) -> None:
         self.sglang.shutdown()
+        if pool := getattr(self.sglang, "cudaipc_mmfeature_pool", None):
+            pool.shutdown()
 
     async def process(self, text: Any, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> Any:
         """Prepare one request's media, as the HTTP process does."""
@@ -176,6 +181,7 @@ class Processor:
         """All of a request's prepared media that reaches the scheduler, cache hashes included."""
         output = asyncio.run(self.process(self.family.prompt(len(images), len(videos)), images, videos))
         for item in output.mm_items:
+            item.feature = self._values(item.feature)
             item.set_pad_value()
         fields = ("feature", "offsets", "hash", "pad_value", "model_specific_data")
         return {
@@ -183,3 +189,13 @@ class Processor:
             "positions": (output.mrope_positions, output.mrope_position_delta),
             "items": [{name: getattr(item, name) for name in fields} for item in output.mm_items],
         }
+
+    def _values(self, feature: Any) -> Any:
+        """What a CUDA IPC proxy stands for. A process cannot open its own handle, so this reads the pool."""
+        if not hasattr(feature, "proxy_state"):
+            return feature
+        pool, lease = self.sglang.cudaipc_mmfeature_pool, feature.proxy_state["ipc_extra"]
+        torch.cuda.synchronize()
+        data = pool.memory_pool.narrow(0, lease["pool_byte_offset"], lease["nbytes"]).clone()
+        pool.cancel_proxy(feature)
+        return data.view(lease["recons_dtype"]).view(lease["recons_shape"])

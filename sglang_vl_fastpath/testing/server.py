@@ -25,12 +25,20 @@ CPU_FLAGS = shlex.split(
     "--max-total-tokens 65536 --mem-fraction-static 0.3 "
     "--chunked-prefill-size -1"  # torch_native attention computes the whole prefix again for every chunk
 )
+_SHARED_GPU_FLAGS = shlex.split(
+    "--max-total-tokens 65536 --mem-fraction-static 0.2 --cuda-graph-max-bs-decode 8"
+)
 STOCK = (sys.executable, "-m", "sglang.launch_server")
 IMPORT_FIRST = (
     sys.executable,
     "-c",
     "import sglang_vl_fastpath, runpy; runpy.run_module('sglang.launch_server', run_name='__main__')",
 )
+
+
+def generated_model_flags() -> list[str]:
+    """By default a server takes most of a card. With these, several that serve a generated model share it."""
+    return _SHARED_GPU_FLAGS if has_gpu() else []
 
 
 class ServerError(RuntimeError):
@@ -82,18 +90,18 @@ class Server:
             env["SGLANG_VL_FASTPATH"] = self.setting
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        log = self._cleanup.enter_context((folder / "log").open("wb"))
-        self._log_file = Path(log.name)
-        self.process = subprocess.Popen(
-            [*self._command, "--host", "127.0.0.1", "--port", str(port)],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        self._log_file = folder / "log"
+        self._log_file.touch()
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        self.process = self._launch([*self._command, *address], env, self._log_file)
         self._cleanup.callback(self._kill)
         return self
+
+    def _launch(self, command: list[str], env: dict[str, str], log: Path) -> "subprocess.Popen[bytes]":
+        with log.open("ab") as file:
+            return subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+            )
 
     def wait(self, timeout: float = 1800, ready: str = "ready to roll") -> Self:
         deadline = time.monotonic() + timeout

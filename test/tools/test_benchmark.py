@@ -13,6 +13,7 @@ from bench import report, timing
 from bench.results import Results, Row
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from support import run_python
+from support.cards import pretending
 from support.servers import QUICK_BOOT
 
 TOOLS = Path(__file__).parents[2] / "tools"
@@ -86,6 +87,15 @@ class TestCommands(unittest.TestCase):
         )
         self.assertIn("### get_rope_index", (self.folder / "out.md").read_text())
         self.assertEqual((self.folder / "out.png").read_bytes()[1:4], b"PNG")
+
+    def test_ops_on_a_pretend_h100(self):
+        for name, match, rows in (("media_processor", "6 s of", 4), ("tower", "smallest", 8)):
+            only = ["--only", name, "--match", match, "--rounds", 2, "--json", self.folder / "out.json"]
+            done = run_python(BENCHMARK, "ops", *only, env=pretending("h100"))
+            self.assertEqual(done.returncode, 0, done.stderr[-4000:])
+            cases = [row.case for row in Results.load(self.folder / "out.json").rows]
+            self.assertEqual(len(cases), rows, cases)
+        self.assertIn("glm4v, smallest image, never seen, +triton", cases)
 
     def test_ops_without_sglang_names_its_baseline(self):
         hide = f"import runpy, sys; sys.modules['sglang'] = None; sys.path.insert(0, {str(TOOLS)!r}); "

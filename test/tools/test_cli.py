@@ -3,19 +3,22 @@ import unittest
 
 from sglang_vl_fastpath.patches import PATCHES
 from support import run_python
+from support.cards import pretending
 from support.servers import QUICK_BOOT
 
-# Rotary tables with rows and columns swapped, and cu_seqlens off by one
+# Rotary tables with rows and columns swapped, cu_seqlens off by one, and no watch for a disconnect
 WRONG_PATCHES = """
 import sys
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops import geometry
+from sglang_vl_fastpath.patches import media
 from sglang_vl_fastpath.testing import verify
 
 coordinates, cu_seqlens = geometry.coordinates, ops.compute_cu_seqlens_from_grid_numpy
 geometry.coordinates = lambda *shape: coordinates(*shape)[:, ::-1].copy()
 ops.compute_cu_seqlens_from_grid_numpy = lambda grid: cu_seqlens(grid) + 1
-sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrope"))
+media._while_connected = lambda client, work, job: work
+sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrope,+disconnects,+glm_media"))
 """
 
 
@@ -42,10 +45,22 @@ class TestVerify(unittest.TestCase):
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertIn(f"{len(PATCHES)} patches agree with stock", done.stdout, done.stderr)
 
+    def test_on_a_pretend_h100(self):
+        done = run_python("-m", "sglang_vl_fastpath", "verify", setting="on,+triton", env=pretending("h100"))
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.assertNotIn("cannot run here", done.stderr)
+        self.assertRegex(done.stderr, "checking qwen3_vl video as H.264")
+        self.assertRegex(done.stdout, r"device: H100(?s:.*)triton +ok\nqwen_media +ok")
+
     def test_wrong_patches_are_caught(self):
         done = run_python("-c", WRONG_PATCHES, setting="off", env=QUICK_BOOT)
         self.assertEqual(done.returncode, 1, done.stderr)
-        for line in ("cu_seqlens +MISMATCH", "qwen2_vl_layout +MISMATCH", "qwen_mrope +ok"):
+        for line in (
+            "cu_seqlens +MISMATCH",
+            "qwen2_vl_layout +MISMATCH",
+            "disconnects +MISMATCH",
+            "qwen_mrope +ok",
+        ):
             self.assertRegex(done.stdout, line)
 
     def test_nothing_to_check(self):

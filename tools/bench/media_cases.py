@@ -1,5 +1,8 @@
 """Cases of SGLang's and transformers' processors."""
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,6 +10,7 @@ import torch
 
 from bench.peers import STOCK, has_sglang
 from bench.timing import OURS, Case, Side
+from sglang_vl_fastpath.ops.patchify import CPU_KERNEL
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.media import encode_image, join_clips, mp4_clip, picture
 
@@ -15,12 +19,19 @@ def _pixels_patch(family: str) -> str:
     return "glm_pixels" if family == "glm4v" else "qwen_pixels"
 
 
+def _main_patch(family: str, has_video: bool, device: torch.device) -> str:
+    """On a GPU, stock prepares the pixels there, except those of GLM's video."""
+    if device.type == "cpu" or (has_video and family == "glm4v"):
+        return _pixels_patch(family)
+    return "qwen_media" if has_video else "glm_mrope" if family == "glm4v" else "qwen3_image_mrope"
+
+
 def image_processor(device: torch.device) -> Iterator[Case]:
     """transformers' whole call on the CPU, from a decoded image to float32 patches."""
     for family in ("qwen2_5_vl", "qwen3_vl", "glm4v") if has_sglang() else ():
-        with parts.setting("on"):
-            owner = parts.Processor(family)
+        owner = parts.Processor(family)
         owner.close()
+        CPU_KERNEL.build(torch.float32.itemsize, owner.family.patch_size)
         for width, height in ((640, 480), (1920, 1080), (4032, 3024)):
             call = partial(
                 owner.sglang._processor.image_processor, [picture(width, height)], return_tensors="pt"
@@ -45,7 +56,36 @@ def media_processor(device: torch.device) -> Iterator[Case]:
         stock = parts.Processor(family)
         for size, media in requests.items():
             sides = {STOCK: Side(partial(stock.prepared, **media))}
-            sides[OURS] = Side(partial(ours.prepared, **media), _pixels_patch(family))
+            sides[OURS] = Side(
+                partial(ours.prepared, **media), _main_patch(family, "videos" in media, device)
+            )
             yield Case("media_processor", f"{family}, {size}", sides, with_memory=True)
         ours.close()
         stock.close()
+
+
+def short_behind_long(device: torch.device) -> Iterator[Case]:
+    """How long a 1 s clip takes to prepare when it arrives 1.5 s after two 60 s clips."""
+    if not has_sglang():
+        return
+    short, long = mp4_clip(640, 360, 30), join_clips(*[mp4_clip(1280, 720, 60)] * 30)
+    others = [0.0]  # the seconds that were not the short clip's
+
+    async def send(processor: parts.Processor) -> list[int]:
+        prompt = processor.family.prompt(videos=1)
+        ahead = [asyncio.create_task(processor.process(prompt, videos=[long])) for _ in range(2)]
+        await asyncio.sleep(1.5)
+        output = await processor.process(prompt, videos=[short])
+        done = time.perf_counter()
+        await asyncio.gather(*ahead)
+        others[0] += 1.5 + time.perf_counter() - done
+        return output.input_ids
+
+    with parts.setting("on"):
+        ours = parts.Processor("glm4v")
+    with contextlib.closing(ours), contextlib.closing(parts.Processor("glm4v")) as stock:
+        sides = {
+            STOCK: Side(lambda: asyncio.run(send(stock))),
+            OURS: Side(lambda: asyncio.run(send(ours)), "glm_media"),
+        }
+        yield Case("short_behind_long", "glm4v, 1 s of 360p", sides, excluded=lambda: others[0])

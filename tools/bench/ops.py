@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -25,6 +26,7 @@ OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
         kernel_cases.patchify,
         media_cases.image_processor,
         media_cases.media_processor,
+        media_cases.short_behind_long,
         tower_cases.tower,
         tower_cases.tower_whole,
     )
@@ -40,9 +42,17 @@ def run(results: Results, names: Sequence[str], device: torch.device, rounds: in
             f"SGLang is not installed. The baseline is '{PLAIN}' (sglang_vl_fastpath.testing.reference), "
             "and the processor and tower cases are left out."
         )
+    failed = []
     for name in names:
-        for case in OPS[name](device):
-            if match in case.size:
-                row, *more = measure(case, rounds)
-                results.rows += [row, *more]
-                print(f"{row.name}, {row.case}: {describe(row.ratio())}", file=sys.stderr, flush=True)
+        try:
+            for case in OPS[name](device):
+                if match in case.size:
+                    row, *more = measure(case, rounds)
+                    results.rows += [row, *more]
+                    print(f"{row.name}, {row.case}: {describe(row.ratio())}", file=sys.stderr, flush=True)
+        except Exception as error:  # time on a GPU is too dear to lose the other ops
+            traceback.print_exc()
+            failed.append(name)
+            results.notes.append(f"{name} failed: {error!r}"[:500])
+    if failed:
+        raise RuntimeError(f"these ops failed: {', '.join(failed)}")

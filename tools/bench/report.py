@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from bench.results import CONFIDENCE, Ratio, Results, Row
 
-_CHARTED = ("time", "time outside attention and MLP", "TTFT median", "text TTFT P99")
+_CHARTED = ("time", "TTFT median", "text TTFT P99")  # how a metric's name starts
 
 
 def number(value: float) -> str:
@@ -46,7 +46,9 @@ def chart(results: Results, file: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    shown = [(row, ratio) for row in results.rows if row.metric in _CHARTED and (ratio := row.ratio())]
+    shown = [
+        (row, ratio) for row in results.rows if row.metric.startswith(_CHARTED) and (ratio := row.ratio())
+    ]
     figure = Figure(figsize=(9, 1.4 + 0.24 * len(shown)), layout="constrained")
     axes = figure.subplots()
     colours = {"better": "tab:blue", "worse": "tab:red"}

@@ -85,12 +85,15 @@ class Results:
         }
         return dataclasses.replace(runs[0], **merged)
 
-    def save(self, file: Path) -> None:
+    def as_stored(self) -> dict[str, Any]:
         stored: dict[str, Any] = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
         for entry, row in zip(stored["rows"], self.rows):
             ratio = row.ratio()  # for other readers; `load` works it out again
             entry["ratio"] = ratio and ratio._asdict() | {"verdict": ratio.verdict}
-        file.write_text(json.dumps(stored, indent=1, default=str) + "\n")
+        return stored
+
+    def save(self, file: Path) -> None:
+        file.write_text(json.dumps(self.as_stored(), indent=1, default=str) + "\n")
 
     @classmethod
     def load(cls, file: Path) -> "Results":

@@ -24,6 +24,10 @@ class Side:
     call: Callable[[], Any]
     patch: str | None = None  # runs with the patches on, and this one must be used
 
+    @property
+    def setting(self) -> str:
+        return f"on,+{self.patch}" if self.patch else "off"
+
 
 @dataclass
 class Case:
@@ -43,7 +47,7 @@ def measure(case: Case, rounds: int) -> list[Row]:
     rises: dict[str, list[float]] = {name: [] for name in case.sides}
     for index in range(rounds):
         for name in list(case.sides)[:: -1 if index % 2 else 1]:
-            with setting("on" if case.sides[name].patch else "off"):
+            with setting(case.sides[name].setting):
                 case.reset()
                 if repeats[name] > 1:
                     case.sides[name].call()  # the other sides have pushed its data out of the caches
@@ -58,7 +62,7 @@ def _check(case: Case) -> dict[str, int]:
     """Compare each side's output with the baseline's, and find how many calls make up its sample."""
     repeats, expected = {}, None
     for name, side in case.sides.items():
-        with setting("on" if side.patch else "off"):
+        with setting(side.setting):
             case.reset()
             output = side.call()
             if side.patch and side.patch not in used():

@@ -27,10 +27,14 @@ def _close(ours: torch.Tensor, stock: torch.Tensor) -> None:
 
 
 class _Clock:
-    """Adds up the time inside the modules that it wraps."""
+    """Adds up the time inside the modules that it wraps, on a CPU.
 
-    def __init__(self) -> None:
+    On a GPU that would take a sync around each of them, which hides those that stock makes and we do not.
+    """
+
+    def __init__(self, device: torch.device) -> None:
         self.seconds = 0.0
+        self.runs = device.type == "cpu"
 
     def wrap(self, module: Any, forward: Callable[..., Any]) -> None:
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -39,7 +43,7 @@ class _Clock:
             self.seconds += now() - start
             return result
 
-        module.forward = timed
+        module.forward = timed if self.runs else forward
 
 
 def _hollow_tower(family: str, clock: _Clock) -> Any:
@@ -47,7 +51,7 @@ def _hollow_tower(family: str, clock: _Clock) -> Any:
     sizes: dict[str, Any] = {"intermediate_size": 64, "out_hidden_size": 64}
     if family == "qwen2_vl":
         sizes = {"mlp_ratio": 1, "hidden_size": 64}
-    with parts.setting("on"):
+    with parts.setting("on,+triton"):
         tower = parts.build_tower(family, **FAMILIES[family].real_vision | sizes)
     for block in tower.blocks:
         clock.wrap(block.attn, lambda x, **_: x * 0.25)
@@ -59,9 +63,9 @@ def _hollow_tower(family: str, clock: _Clock) -> Any:
     return tower
 
 
-def _case(
+def _cases(
     name: str, family: str, tower: Any, size: str, grid: Any, unseen: bool = False, **options: Any
-) -> Case:
+) -> Iterator[Case]:
     call = partial(tower, *parts.patches_for(tower, grid))
 
     def ours() -> torch.Tensor:
@@ -69,29 +73,27 @@ def _case(
             geometry_cache.clear()
         return call()
 
-    return Case(
-        name,
-        f"{family}, {size}",
-        {STOCK: Side(call), OURS: Side(ours, f"{family}_layout")},
-        _close,
-        **options,
-    )
+    patches = {"": f"{family}_layout"} | ({", +triton": "triton"} if tower.device.type == "cuda" else {})
+    for label, patch in patches.items():
+        sides = {STOCK: Side(call), OURS: Side(ours, patch)}
+        yield Case(name, f"{family}, {size}{label}", sides, _close, **options)
 
 
-def _outside_attention(family: str) -> Iterator[Case]:
-    clock = _Clock()
-    hollow, metric = _hollow_tower(family, clock), "time outside attention and MLP"
-    case = partial(_case, "tower", family, hollow, excluded=lambda: clock.seconds, metric=metric)
-    yield case("1080p", grid=_grid(family, [(1920, 1080)]))
-    yield case("16 mixed images", grid=_grid(family, MIXED_SIZES))
-    yield case("8-step video", grid=_grid(family, [(640, 360)], steps=8))
-    yield case("640x480, never seen", grid=_grid(family, [(640, 480)]), unseen=True)
-    yield case("smallest image, never seen", grid=[(1, 2, 2)], unseen=True)
+def _outside_attention(family: str, device: torch.device) -> Iterator[Case]:
+    clock = _Clock(device)
+    hollow = _hollow_tower(family, clock)
+    metric = "time outside attention and MLP" if clock.runs else "time with stand-ins for attention and MLP"
+    cases = partial(_cases, "tower", family, hollow, excluded=lambda: clock.seconds, metric=metric)
+    yield from cases("1080p", grid=_grid(family, [(1920, 1080)]))
+    yield from cases("16 mixed images", grid=_grid(family, MIXED_SIZES))
+    yield from cases("8-step video", grid=_grid(family, [(640, 360)], steps=8))
+    yield from cases("640x480, never seen", grid=_grid(family, [(640, 480)]), unseen=True)
+    yield from cases("smallest image, never seen", grid=[(1, 2, 2)], unseen=True)
 
 
 def tower(device: torch.device) -> Iterator[Case]:
     for family in TOWERS if has_sglang() else ():
-        yield from _outside_attention(family)
+        yield from _outside_attention(family, device)
 
 
 def tower_whole(device: torch.device) -> Iterator[Case]:
@@ -100,7 +102,7 @@ def tower_whole(device: torch.device) -> Iterator[Case]:
     width, height = (1920, 1080) if on_gpu else (224, 224)
     dtype = torch.bfloat16 if on_gpu or torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
     for family in TOWERS if has_sglang() else ():
-        with parts.setting("on"):
+        with parts.setting("on,+triton"):
             whole = parts.build_tower(family, dtype, **FAMILIES[family].real_vision)
         size = f"{width}x{height} {str(dtype).removeprefix('torch.')}"
-        yield _case("tower_whole", family, whole, size, _grid(family, [(width, height)]))
+        yield from _cases("tower_whole", family, whole, size, _grid(family, [(width, height)]))
