@@ -1,9 +1,22 @@
+import importlib
 import os
+from pathlib import Path
 
 # Tests choose their own setting; between them, everything is stock.
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
+USE_A_GPU = [Path(__file__).resolve().parent / folder for folder in ("gpu", "srt/ops")]
+
+
+def pytest_configure(config):
+    """SGLang picks its device once a process, and all other tests are written for the CPU."""
+    chosen = [Path(argument.partition("::")[0]).resolve() for argument in config.args]
+    if not all(any(path.is_relative_to(folder) for folder in USE_A_GPU) for path in chosen):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    importlib.import_module("torch")  # a pretend GPU arrives with it, and must before any test module
+
 
 def pytest_collection_modifyitems(items):
-    # These boot three servers at once and fill every core, so CI's other jobs get their turn first.
-    items.sort(key=lambda item: item.path.name == "test_servers.py")
+    for item in items:
+        if item.path.parent.name in ("servers", "tools"):
+            item.add_marker("slow")

@@ -8,12 +8,14 @@ from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server
 from support import TestCase
+from support.forked import ForkedServer
 from support.towers import tower_patches
 
 # Logits near 4 move in steps of 1/64 in bfloat16. `test_servers.py` shows that wrong input moves them more.
 ROUNDING = 0.05
 # Compiling the rotary embedding is a third of a boot. The tower tests run with it.
 QUICK_BOOT = {"TORCHDYNAMO_DISABLE": "1"}
+TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 
 
@@ -57,7 +59,11 @@ def booted(*servers):
 
 
 def server_for(family, setting, *flags, env=None, command=None):
-    return Server(parts.checkpoint(family), setting, flags, command, QUICK_BOOT | (env or {}))
+    """Forked, which is quick, unless the test is about the `command` that starts it."""
+    model, env = parts.checkpoint(family), QUICK_BOOT | (env or {})
+    return (
+        Server(model, setting, flags, command, env) if command else ForkedServer(model, setting, flags, env)
+    )
 
 
 def expected_patches(family, setting="on"):
@@ -73,11 +79,20 @@ def expected_patches(family, setting="on"):
     return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}
 
 
-@functools.cache
-def stock_answers_for(family):
-    with server_for(family, "off") as stock:
-        assert "sglang_vl_fastpath[" not in stock.log()
-        return ask_all(stock, family)
+_stock_answers = {}
+
+
+def stock_answers_for(family, *flags, env=None, running=None):
+    """Each stock server is asked once in a test run. `running` is one that is up already."""
+    if (family, flags) not in _stock_answers:
+        with (
+            contextlib.nullcontext(running)
+            if running
+            else server_for(family, "off", *flags, env=env) as stock
+        ):
+            _stock_answers[family, flags] = ask_all(stock, family)
+            assert "sglang_vl_fastpath[" not in stock.log()
+    return _stock_answers[family, flags]
 
 
 class ServerTestCase(TestCase):

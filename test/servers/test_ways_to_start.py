@@ -1,7 +1,4 @@
-"""However the server is started, every process that needs a patch has it.
-
-`test_servers.py` covers `sglang serve` and `python -c`.
-"""
+"""However the server is started, every process that needs a patch has it. These spawn, as users' do."""
 
 import json
 import sys
@@ -9,13 +6,15 @@ import sys
 import zmq
 
 from sglang_vl_fastpath.testing import answers, parts
-from sglang_vl_fastpath.testing.environment import has_gpu
-from sglang_vl_fastpath.testing.server import CPU_FLAGS, free_port
+from sglang_vl_fastpath.testing.server import CPU_FLAGS, IMPORT_FIRST, free_port
 from support import run_python
 from support.servers import (
     QUICK_BOOT,
+    SERVE,
+    TWO_CORES,
     ServerTestCase,
     ask_all,
+    booted,
     expected_patches,
     requests_for,
     server_for,
@@ -23,12 +22,12 @@ from support.servers import (
 )
 
 FAMILY = "qwen3_vl"
-TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 
 SCRIPT = """
 if __name__ == "__main__":  # so the children do not import it along with this file
     import sglang_vl_fastpath
     import runpy
+    sglang_vl_fastpath.apply("exact")
     runpy.run_module("sglang.launch_server", run_name="__main__")
 """
 ENGINE = """
@@ -52,13 +51,20 @@ engine.shutdown()
 
 
 class TestWaysToStart(ServerTestCase):
+    def test_sglang_serve_follows_the_variable(self):
+        with booted(*(server_for(FAMILY, setting, command=SERVE) for setting in (None, "on"))) as (stock, on):
+            self.assertEqual(ask_all(stock, FAMILY), stock_answers_for(FAMILY))
+            self.assertNotIn("sglang_vl_fastpath[", stock.log())
+            self.assert_agree(ask_all(on, FAMILY), stock_answers_for(FAMILY), "on")
+            self.assert_used(on, FAMILY, "on")
+
     def test_a_script_with_data_parallelism_and_two_tokenizer_workers(self):
         script = parts.scratch() / "launch.py"
         script.write_text(SCRIPT)
         flags = ("--dp-size", "2", "--tokenizer-worker-num", "2")
         with server_for(FAMILY, None, *flags, env=TWO_CORES, command=[sys.executable, str(script)]) as server:
-            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "on")
-            self.assert_used(server, FAMILY, "on", schedulers=2)
+            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "exact")
+            self.assert_used(server, FAMILY, "exact", schedulers=2)
             workers = [p.pid for p in server.processes() if "tokenizer_worker" in " ".join(p.cmdline())]
             patched = server.patches("patched")
             self.assertEqual(["qwen_media" in patched.get(pid, ()) for pid in workers], [True, True])
@@ -69,7 +75,7 @@ class TestWaysToStart(ServerTestCase):
             parts.checkpoint(FAMILY),
             "--port",
             free_port(),
-            *([] if has_gpu() else CPU_FLAGS),
+            *CPU_FLAGS,
         ]
         done = run_python(
             "-c",
@@ -88,15 +94,22 @@ class TestWaysToStart(ServerTestCase):
         for name in set().union(*expected_patches(FAMILY)):
             self.assertIn(f"using {name}\n", done.stderr)
 
-    def test_tensor_parallel(self):
-        with server_for(FAMILY, "on", "--tp-size", "2", env=TWO_CORES) as patched:
-            self.assert_agree(ask_all(patched, FAMILY), stock_answers_for(FAMILY), "on")
+    def test_python_c_with_tensor_parallelism(self):
+        flags = ("--tp-size", "2")
+        stock = stock_answers_for(FAMILY, *flags, env=TWO_CORES)
+        with server_for(FAMILY, "exact", *flags, env=TWO_CORES) as exact:
+            self.assert_agree(ask_all(exact, FAMILY), stock, "exact")
+            self.assert_used(exact, FAMILY, "exact", schedulers=2)
+        with server_for(FAMILY, None, *flags, env=TWO_CORES, command=IMPORT_FIRST) as patched:
+            self.assert_agree(ask_all(patched, FAMILY), stock, "on")
             towers = [names for names in patched.patches("using").values() if "qwen3_vl_layout" in names]
             self.assertEqual(towers, [{"qwen3_vl_layout", "qwen3_vl_norm"}] * 2)
             self.assertIn("the position table is sharded", patched.log())
 
     def test_encoder_only(self):
-        server = server_for(FAMILY, "on", "--encoder-only", "--tp-size", "2", env=TWO_CORES)
+        server = server_for(
+            FAMILY, "on", "--encoder-only", "--tp-size", "2", env=TWO_CORES, command=IMPORT_FIRST
+        )
         self.addCleanup(server.stop)
         server.start().wait(600, ready="Uvicorn running")
         receiver = self.enterContext(zmq.Context.instance().socket(zmq.PULL))  # in the language model's place

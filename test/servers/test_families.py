@@ -1,7 +1,4 @@
-"""Real servers on generated checkpoints, stock against patched.
-
-They start in three ways: `sglang serve` without the variable and with it, and `python -c` with the import.
-"""
+"""Real servers on generated checkpoints, stock against patched."""
 
 import contextlib
 import time
@@ -15,13 +12,13 @@ from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.media import encode_image, join_clips, mp4_clip, picture
 from support.servers import (
     ROUNDING,
-    SERVE,
     ServerTestCase,
     ask,
     ask_all,
     booted,
     requests_for,
     server_for,
+    stock_answers_for,
 )
 
 
@@ -29,12 +26,12 @@ class TestServers(ServerTestCase):
     @parameterized.expand(FAMILIES)
     def test_family(self, family):
         servers = [
-            server_for(family, None, command=SERVE),
-            server_for(family, "exact", "--mm-processor-worker-num", "1", command=SERVE),  # as on CUDA
+            server_for(family, None),
+            server_for(family, "exact", "--mm-processor-worker-num", "1"),  # as on CUDA
             server_for(family, "on"),
         ]
         with booted(*servers) as (stock, exact, on):
-            expected = ask_all(stock, family)
+            expected = stock_answers_for(family, running=stock)
             self.assertNotIn("sglang_vl_fastpath[", stock.log())
             for server in (exact, on):
                 self.assert_agree(ask_all(server, family), expected, server.setting)

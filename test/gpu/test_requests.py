@@ -1,0 +1,226 @@
+"""A request's whole path on a GPU, real or pretend: the processor, the transport and the tower."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import threading
+import time
+from itertools import product
+from typing import NamedTuple
+from unittest import mock
+
+from parameterized import parameterized
+
+from pretend_gpu.cards import CARDS
+from pretend_gpu.ledger import counting
+from sglang_vl_fastpath.ops import kernel
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import assert_identical, distance
+from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from support import TestCase, needs_gpu, needs_sglang, path
+from support.cards import IS_PRETEND, documented_patches, this_card
+
+COSTS = ("launches", "bytes", "syncs", "pageable uploads")
+IMAGES = [encode_image(picture(320, 240)), encode_image(picture(150, 280, seed=1), "PNG")]
+
+
+class Run(NamedTuple):
+    result: dict
+    used: set
+    counts: dict
+    attention: str
+    transport: str
+
+
+@functools.cache
+def media(kind):
+    return {"images": IMAGES} if kind == "images" else {"videos": [mp4_clip(160, 96, 8, fps=2)]}
+
+
+@contextlib.contextmanager
+def processor_for(family, setting):
+    parts.start_ranks()
+    with parts.setting(setting), contextlib.closing(parts.Processor(family)) as processor:
+        yield processor
+
+
+def request(processor, kind):
+    counts = {name: len(files) for name, files in media(kind).items()}
+    return processor.process(processor.family.prompt(**counts), **media(kind))
+
+
+@functools.cache
+def run(family, kind, setting):
+    from sglang.srt.managers import mm_schedule
+
+    with processor_for(family, setting) as processor:
+        model = path.build_model(processor)
+        mm_schedule.init_mm_embedding_cache(0)
+        if pool := getattr(processor.sglang, "get_cuda_ipc_pool", lambda: None)():
+            pool.shutdown()  # its thread polls the card at times of its own
+        with counting() as counts:
+            output = asyncio.run(request(processor, kind))
+            transport = type(output.mm_items[0].feature).__name__
+            ids, inputs = path.deliver(processor, output)
+            embeddings = path.embed(model, (ids, inputs, 0, len(ids)))
+        result = {"ids": ids, "positions": inputs.mrope_positions, "embeddings": embeddings}
+        return Run(
+            result, parts.used(), counts, type(model.visual.blocks[0].attn.qkv_backend).__name__, transport
+        )
+
+
+@needs_gpu
+@needs_sglang
+class TestWholePath(TestCase):
+    CASES = tuple(product(FAMILIES, ("images", "video")))
+
+    @parameterized.expand(CASES)
+    def test_the_documented_patches_run(self, family, kind):
+        self.assertEqual(run(family, kind, "off").used, set())
+        self.assertEqual(
+            run(family, kind, "on").used - {"grid_limit"}, documented_patches(this_card(), family, kind)
+        )
+
+    @parameterized.expand(CASES)
+    def test_exact_equals_stock_and_on_is_near(self, family, kind):
+        stock, exact, on = (run(family, kind, setting) for setting in ("off", "exact", "on"))
+        self.assertIn(f"{family.removesuffix('_moe')}_layout", exact.used)
+        self.assertTrue(stock.result["embeddings"].is_cuda)
+        assert_identical(exact.result, stock.result)
+        self.assertLess(distance(on.result["embeddings"], stock.result["embeddings"]), 0.02)
+
+    @parameterized.expand(CASES)
+    def test_the_card_does_no_more_than_for_stock(self, family, kind):
+        stock, exact, on = (run(family, kind, setting).counts for setting in ("off", "exact", "on"))
+        print(f"{family}, {kind}:", *(f"{name} {stock[name]} to {on[name]};" for name in COSTS))
+        self.assertGreater(stock["launches"], 50)
+        for name, ours in product(COSTS, (exact, on)):
+            self.assertLessEqual(ours[name], stock[name], name)
+
+    @parameterized.expand(FAMILIES)
+    def test_sglang_makes_this_cards_choices(self, family):
+        stock = run(family, "images", "off")
+        if IS_PRETEND:
+            self.assertEqual(stock.attention, CARDS[os.environ["PRETEND_GPU"]].attention)
+        uses_ipc = this_card() == "h100" and family.startswith("qwen3")
+        self.assertEqual(stock.transport, "CudaIpcTensorTransportProxy" if uses_ipc else "Tensor")
+
+
+@needs_gpu
+@needs_sglang
+class TestTowers(TestCase):
+    GRID = ((1, 8, 12), (2, 10, 6))
+
+    def counted(self, family, setting):
+        with parts.setting(setting):
+            tower = parts.build_tower(family)
+            arguments = parts.patches_for(tower, self.GRID)
+            tower(*arguments)
+            with counting() as counts:
+                return tower(*arguments), counts, parts.used()
+
+    @parameterized.expand(TOWERS)
+    def test_nothing_waits_for_the_card(self, family):
+        _, counts, _ = self.counted(family, "on")
+        self.assertEqual((counts["syncs"], counts["pageable uploads"]), (0, 0))
+        self.assertGreater(self.counted(family, "off")[1]["syncs"], 0)
+
+    @parameterized.expand(TOWERS)
+    def test_the_norm_patch_never_adds_a_launch(self, family):
+        without = self.counted(family, f"on,-{family}_norm")[1]
+        self.assertLessEqual(self.counted(family, "on")[1]["launches"], without["launches"])
+
+    @parameterized.expand(TOWERS)
+    def test_triton_fuses_every_norm(self, family):
+        (stock, before, _), (ours, after, used) = (self.counted(family, s) for s in ("off", "on,+triton"))
+        self.assertLessEqual({f"{family}_norm", "triton"}, used)
+        self.assertLess(after["launches"], before["launches"])
+        self.assertLess(distance(ours, stock), 0.02)
+
+
+@needs_gpu
+@needs_sglang
+class TestHttpProcess(TestCase):
+    @parameterized.expand(product(TOWERS[1:], ("images", "video")))
+    def test_only_a_video_leaves_the_event_loop(self, family, kind):
+        threads = set()
+        with processor_for(family, "on") as processor:
+            image_processor = type(processor.sglang._processor.image_processor)
+            video_processor = type(processor.sglang._processor.video_processor)
+            part = image_processor if kind == "images" else video_processor
+
+            def spy(*args, preprocess=part.preprocess, **kwargs):
+                threads.add(threading.current_thread().name)
+                return preprocess(*args, **kwargs)
+
+            with mock.patch.object(part, "preprocess", spy):
+                asyncio.run(request(processor, kind))
+        self.assertEqual(threads, {"MainThread" if kind == "images" else "fastpath-media_0"})
+
+    def test_video_that_decodes_on_the_card_shares_the_workers_thread(self):
+        from sglang.srt.utils.video_decoder import VideoDecoderWrapper
+
+        threads = []
+
+        def spy(reader, indices, decode=VideoDecoderWrapper.get_frames_as_tensor):
+            threads.append((threading.current_thread().name, (frames := decode(reader, indices)).is_cuda))
+            return frames
+
+        with (
+            processor_for("qwen3_vl", "on") as processor,
+            mock.patch.object(VideoDecoderWrapper, "get_frames_as_tensor", spy),
+        ):
+            asyncio.run(request(processor, "video"))
+        [(thread, on_the_card)] = threads
+        self.assertEqual(thread == "fastpath-media_0", on_the_card)
+        self.assertTrue(on_the_card or this_card() == "rocm", "torchcodec did not decode on the GPU")
+
+    @parameterized.expand(FAMILIES)
+    def test_only_the_cpu_kernel_that_will_run_is_built(self, family):
+        with (
+            mock.patch.object(kernel.Kernel, "build", autospec=True) as build,
+            processor_for(family, "on") as processor,
+        ):
+            path.build_model(processor)
+        self.assertEqual(len({call.args for call in build.call_args_list}), int(family == "glm4v"))
+
+    def test_a_stray_placeholder_does_not_hang(self):
+        with processor_for("qwen2_5_vl", "on") as processor:
+            stray = processor.process(processor.family.prompt(1) + "<|image_pad|>", IMAGES[:1])
+            with self.assertRaisesRegex(ValueError, "more image or video placeholders"):
+                asyncio.run(asyncio.wait_for(stray, 60))
+
+    def test_a_cancelled_video_gives_back_its_cuda_ipc_lease(self):
+        parts.start_ranks()
+        transport = "cpu" if this_card() == "rocm" else "cuda_ipc"  # SGLang has no IPC on ROCm
+        with (
+            parts.setting("on"),
+            contextlib.closing(parts.Processor("qwen3_vl", mm_feature_transport=transport)) as processor,
+        ):
+            owner, leased, finish = processor.sglang, threading.Event(), threading.Event()
+
+            def slow(items, send=owner._prepare_mm_items_for_transport):
+                sent = send(items)
+                leased.set()
+                finish.wait(60)
+                return sent
+
+            def leases():
+                return owner.cudaipc_mmfeature_pool.active_lease_count if transport == "cuda_ipc" else 0
+
+            async def scenario():
+                task = asyncio.create_task(request(processor, "video"))
+                await asyncio.to_thread(leased.wait, 60)
+                self.assertEqual(leases(), int(transport == "cuda_ipc"))
+                task.cancel()
+                await asyncio.wait([task])
+                finish.set()
+                deadline = time.monotonic() + 30
+                while leases() and time.monotonic() < deadline:
+                    await asyncio.sleep(0.05)
+
+            with mock.patch.object(owner, "_prepare_mm_items_for_transport", slow):
+                asyncio.run(scenario())
+            self.assertEqual((leased.is_set(), leases()), (True, 0))

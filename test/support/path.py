@@ -1,0 +1,69 @@
+"""A request's path after the processor, in this process: the transport, and the scheduler's embedding."""
+
+import importlib
+import pickle
+from array import array
+from types import SimpleNamespace
+
+import torch
+
+from sglang_vl_fastpath.testing.checkpoints import randomize
+from sglang_vl_fastpath.testing.environment import has_gpu
+
+DEVICE = "cuda" if has_gpu() else "cpu"
+
+
+def build_model(processor):
+    """SGLang's whole model for a `parts.Processor`, with seeded weights."""
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+
+    family = processor.family
+    model_class = getattr(importlib.import_module(f"sglang.srt.models.{family.name}"), family.architecture)
+    factory._ROPE_DICT.clear()
+    with set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
+        model = model_class(processor.config.hf_config)
+    randomize(model)
+    return model.eval()
+
+
+def deliver(processor, output):
+    """What the scheduler holds once the processor's `output` has travelled to it."""
+    from sglang.srt.managers import mm_utils
+
+    if hasattr(processor.sglang, "finalize_cache_identities"):  # from 1.0 on
+        processor.sglang.finalize_cache_identities(output)
+    _open_own_pool(processor.sglang.cudaipc_mmfeature_pool)
+    mm_utils.wrap_shm_features(SimpleNamespace(mm_inputs=output))
+    received = pickle.loads(pickle.dumps(output))
+    for item in received.mm_items:
+        item.feature = mm_utils._unwrap_tensor_or_list(item.feature)
+    inputs = mm_utils.MultimodalInputs.from_processor_output(received)
+    padding = mm_utils.MultiModalityDataPaddingPatternMultimodalTokens()
+    return list(padding.pad_input_tokens(array("q", received.input_ids), inputs)), inputs
+
+
+def _open_own_pool(pool):
+    """CUDA does not let a process open its own IPC handle, so the receiver finds the pool already open."""
+    from sglang.srt.multimodal.transport import cuda_ipc
+
+    if pool is not None:
+        key = cuda_ipc._normalize_pool_cache_key(pool._pool_ipc_handle, 0)
+        cuda_ipc._pool_handle_cache_set(key, pool.memory_pool.untyped_storage())
+
+
+def embed(model, *chunks):
+    """The language model's input for one batch. Each chunk is (ids, inputs, start, stop) of one request."""
+    from sglang.srt.managers import mm_utils
+
+    ids = [token for tokens, _, start, stop in chunks for token in tokens[start:stop]]
+    embeddings, more = mm_utils.embed_mm_inputs(
+        mm_inputs_list=[inputs for _, inputs, _, _ in chunks],
+        extend_prefix_lens=[start for _, _, start, _ in chunks],
+        extend_seq_lens=[len(tokens[start:stop]) for tokens, _, start, stop in chunks],
+        input_ids=torch.tensor(ids).to(DEVICE),
+        input_embedding=model.get_input_embeddings(),
+        multimodal_model=model,
+        use_deepstack=getattr(model, "use_deepstack", {}),
+    )
+    return torch.cat([embeddings, *more.values()], dim=1)
