@@ -130,7 +130,7 @@ def main() -> int:
         if args.command == "report":
             results = Results.joined([Results.load(file) for file in args.files])
         elif args.command == "ops":
-            ops.run(results, args.only, torch.device(args.device), args.rounds, args.match)
+            ops.run(results, args.only, torch.device(args.device), args.rounds, args.match, args.json)
         else:
             serve(args, results)
         if not results.rows:

@@ -24,6 +24,8 @@ from sglang_vl_fastpath.testing.environment import sglang_environment
 
 ROOT = Path(__file__).resolve().parents[1]
 _GRACE_SECONDS = 10  # for a step to report what it has finished
+# Neither shows in an exit code: `verify` passes over what it cannot run, and a late benchmark is interrupted.
+_SIGNS_OF_FAILURE = ("cannot run here: ", "this op failed: ")
 
 
 class Step(NamedTuple):
@@ -41,10 +43,10 @@ def steps(results: Path) -> list[Step]:
     )
     benchmark = ["tools/benchmark.py", "ops", "--rounds", "5", "--json", str(results), "--only", *order]
     return [
-        Step("verify", ["-m", "sglang_vl_fastpath", "verify"], 0.25, "on,+triton"),
-        Step("tests", [*tests, "test/gpu/test_requests.py", "test/srt/ops"], 0.5),
-        Step("benchmark", benchmark, 0.8),
-        Step("servers", [*tests, "test/gpu/test_servers.py"], 1),
+        Step("verify", ["-m", "sglang_vl_fastpath", "verify"], 0.35, "on,+triton"),
+        Step("tests", [*tests, "test/gpu/test_requests.py", "test/srt/ops"], 0.55),
+        Step("servers", [*tests, "test/gpu/test_servers.py"], 0.8),
+        Step("benchmark", benchmark, 1),
     ]
 
 
@@ -67,8 +69,11 @@ def run(step: Step, env: dict[str, str], seconds: float) -> dict[str, Any]:
         finally:
             _stop(process)
         log.seek(0)
-        spent = round(time.monotonic() - start)
-        return {"name": step.name, "outcome": outcome, "seconds": spent, "output": log.read()[-20_000:]}
+        output = log.read()
+    if any(sign in output for sign in _SIGNS_OF_FAILURE):
+        outcome = "failed"
+    spent = round(time.monotonic() - start)
+    return {"name": step.name, "outcome": outcome, "seconds": spent, "output": output[-20_000:]}
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
@@ -111,7 +116,8 @@ def main() -> int:
             (args.out / "gpu-report.md").write_text(markdown(done, results))
     print(f"Wrote gpu-report.md and gpu-report.json to {args.out.resolve()}")
     bad = [(step["name"], step["outcome"]) for step in done if step["outcome"] != "passed"]
-    return int(bad not in ([], [("benchmark", "out of time")]))  # it has more cases than fit
+    # The benchmark has more cases than fit.
+    return int(bad not in ([], [("benchmark", "out of time")]) or not results.rows)
 
 
 if __name__ == "__main__":

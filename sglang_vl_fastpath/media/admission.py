@@ -10,6 +10,8 @@ from pathlib import Path
 Release = Callable[[], None]
 
 _BYTES_A_PIXEL = 15  # three channels, as resized bytes and then as float32 patches
+_MOST_DECODERS = 16
+_DECODER_BYTES_A_PIXEL = 12  # a few frames at their full size
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -64,7 +66,8 @@ class Admission:
 
 def held_bytes(frames: float, height: int, width: int, most_pixels: int) -> int:
     """An estimate for one clip, which its processor will shrink to `most_pixels` in all."""
-    return _BYTES_A_PIXEL * int(min(frames * height * width, most_pixels))
+    decoding = _DECODER_BYTES_A_PIXEL * min(frames, _MOST_DECODERS) * height * width
+    return int(decoding + _BYTES_A_PIXEL * min(frames * height * width, most_pixels))
 
 
 def memory_limit() -> int:

@@ -57,6 +57,7 @@ class Clip:
         self._is_shared_out = min(decoders, len(indices)) > 1
         self._stream = Stream(self._open, indices, decoders)
         sample = self._stream.sample
+        self.frame_pixels = sample.shape[0] * sample.shape[1]
         return torch.empty((len(indices), *sample.shape), dtype=sample.dtype, device="meta")
 
     def _open(self) -> Decode:

@@ -1,7 +1,7 @@
 """Adapters that take the Qwen and GLM processors' video work off the event loop."""
 
 import asyncio
-import weakref
+import contextlib
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,7 +10,6 @@ from sglang_vl_fastpath.patching.sites import Site
 
 _POLL_SECONDS = 0.25
 _client: ContextVar[Any] = ContextVar("fastpath_client", default=None)
-_workers: "weakref.WeakKeyDictionary[Any, Workers]" = weakref.WeakKeyDictionary()
 
 
 def get_mm_processor(site: Site, hf_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -21,13 +20,13 @@ def get_mm_processor(site: Site, hf_config: Any, *args: Any, **kwargs: Any) -> A
             site.patch.warn(reason)
             return owner
         try:
-            _workers[owner] = Workers(owner)
+            owner.fastpath_workers = Workers(owner)
         except Exception as error:  # a processor from remote code need not be copyable
             site.patch.warn(f"the processor cannot be cloned: {error!r}")
     return owner
 
 
-def _uncovered(owner: Any, covered: type) -> str | None:
+def _uncovered(owner: Any, covered: Any) -> str | None:
     if "TokenSpace" in type(owner).__name__:
         return "--enable-token-space-processor bypasses the media patches. Drop that flag to use them"
     if type(owner) is not covered:
@@ -39,11 +38,13 @@ def _uncovered(owner: Any, covered: type) -> str | None:
 
 async def process_mm_data_async(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
     # Images stay where stock runs them. On our thread they would queue behind a video.
-    has_video = getattr(kwargs.get("request_obj"), "video_data", None)
-    if not has_video or self not in _workers or not site.patch.ready():
+    if not getattr(kwargs.get("request_obj"), "video_data", None) or not site.patch.ready():
+        return await site.original(self, *args, **kwargs)
+    if not hasattr(self, "fastpath_workers"):
+        site.patch.step_aside("this processor was not built for SGLang's Python server with the patch on")
         return await site.original(self, *args, **kwargs)
     site.patch.ran()
-    job = Job(_workers[self])
+    job = Job(self.fastpath_workers)
     token = current_job.set(job)
     try:
         work = site.original(self, *args, **kwargs)
@@ -67,9 +68,17 @@ async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 async def combine_in_a_worker(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
     job = current_job.get()
-    if job is None or not job.is_admitted:
+    if job is None or not job.is_admitted or job.workers.combines_on_the_loop:
         return await site.original(self, *args, **kwargs)
     return await job.run(self.process_and_combine_mm_data, *args, **kwargs)
+
+
+def cuda_pool(site: Site, self: Any, device: Any) -> Any:
+    """SGLang 0.5 opens a GPU memory pool even around a video that it prepares on the CPU."""
+    job = current_job.get()
+    if job is not None and job.is_admitted and self.video_preprocessing_device == "cpu":
+        return contextlib.nullcontext()
+    return site.original(self, device)
 
 
 def combine(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:

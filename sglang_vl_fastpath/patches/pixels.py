@@ -34,7 +34,7 @@ def get_mm_processor(site: Site, *args: Any, **kwargs: Any) -> Any:
     """Build the one variant that this process will use, if any: numba stays in memory once it is loaded."""
     owner = site.original(*args, **kwargs)
     if isinstance(owner, site.patch.subject) and not kwargs.get("skip_mm_pool"):
-        images = owner._processor.image_processor
+        images = getattr(owner._processor, "image_processor", None)
         if "cpu" in (device_of(owner), owner.video_preprocessing_device) and hasattr(images, "patch_size"):
             dtype = _sent_dtype_of(site, owner, owner._processor) or torch.float32
             CPU_KERNEL.build(dtype.itemsize, images.patch_size)

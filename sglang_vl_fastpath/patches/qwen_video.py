@@ -18,8 +18,8 @@ from sglang_vl_fastpath.patches.clips import Clip, can_stream, on_gpu
 from sglang_vl_fastpath.patches.workers import current_job
 from sglang_vl_fastpath.patching.sites import Site
 
-_CLIPS_WITHOUT_ADMISSION = 2  # in an encoder server, where stock decodes one at a time
-_MOST_FRAMES_A_RESIZE = 16
+_UNCOUNTED_CLIPS = 2  # at once, if they are not admitted, or held whole. Stock decodes one at a time
+_MOST_PIXELS_A_RESIZE = 16 << 20
 
 
 async def preprocess_video(site: Site, vr: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,12 +32,12 @@ async def preprocess_video(site: Site, vr: Any, *args: Any, **kwargs: Any) -> An
 
     if job is not None and on_gpu(vr):  # all video work on the GPU shares the processor's thread
         return await job.run(lambda processor: stock(vr))
-    work = functools.partial(stock, vr)
+    work, at_once = functools.partial(stock, vr), _UNCOUNTED_CLIPS
     if (streaming := site.patch.sibling("qwen_video_stream")) and can_stream(vr):
         streaming.ran()
         work = functools.partial(_stream, stock, Clip(vr))
-    pool = _pool(job.workers.decodes_at_once if job else _CLIPS_WITHOUT_ADMISSION)
-    return await asyncio.wrap_future(pool.submit(copy_context().run, work))
+        at_once = job.workers.decodes_at_once if job else at_once
+    return await asyncio.wrap_future(_pool(at_once).submit(copy_context().run, work))
 
 
 @functools.cache
@@ -57,6 +57,6 @@ def _stream(stock: Callable[[Any], Any], clip: Clip) -> tuple[torch.Tensor, Any]
         return resize(torch.from_numpy(planes), [height, width], interpolation=InterpolationMode.BILINEAR)
 
     # Each step of this float resize wakes every OpenMP thread, so more threads get more frames at a time.
-    batch = min(max(torch.get_num_threads() // 2, 1), _MOST_FRAMES_A_RESIZE)
+    batch = max(min(torch.get_num_threads() // 2, _MOST_PIXELS_A_RESIZE // clip.frame_pixels), 1)
     out = allocate((count, height, width, channels), planned.dtype).permute(0, 3, 1, 2)
     return clip.fill(out, transform, batch), metadata

@@ -16,6 +16,7 @@ from sglang_vl_fastpath.patches.clips import on_gpu
 _SHARE_OF_MEMORY = 4  # videos in preparation may hold a quarter
 _USUAL_FPS = 2
 _USUAL_CLIP_PIXELS = 64 << 20
+_USUAL_QWEN2_TOTAL_PIXELS = 90 << 20
 
 
 class Workers:
@@ -26,6 +27,14 @@ class Workers:
 
         self._owner = weakref.proxy(owner)
         self.executor = owner.mm_processor_executor or _OneThread(owner)
+        # SGLang 0.5 destroys a GPU memory pool after each call, which aborts while another thread is in one.
+        self.combines_on_the_loop = (
+            not hasattr(owner, "_worker_task_setup")
+            and owner.mm_processor_executor is None
+            and device_of(owner) == "cuda"
+            and owner.video_preprocessing_device is None
+            and not owner.keep_mm_features_on_device
+        )
         self.decodes_at_once: int = owner.mm_io_worker_num
         self._host = Admission(memory_limit() // _SHARE_OF_MEMORY // get_serving().tokenizer_worker_num)
         # On a GPU a further clip would only wait for a worker, in the scheduler's memory.
@@ -40,7 +49,9 @@ class Workers:
         """Give back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
         pool = getattr(self._owner, "cudaipc_mmfeature_pool", None)
         items = result[0] if isinstance(result, tuple) else getattr(result, "mm_items", ())
-        for item in items if pool is not None and isinstance(items, list) else ():
+        if pool is None or not isinstance(items, list):
+            return
+        for item in items:
             for value in (item.feature, item.precomputed_embeddings):
                 if type(value).__name__ == "CudaIpcTensorTransportProxy":
                     pool.cancel_proxy(value)
@@ -48,8 +59,10 @@ class Workers:
     def _held_bytes(self, video: Any) -> int:
         if not hasattr(video, "get_frames_as_tensor"):
             return 0  # its frames are in memory already
-        size = getattr(getattr(self._owner._processor, "video_processor", None), "size", None) or {}
-        most = max(_USUAL_CLIP_PIXELS, size.get("longest_edge") or 0)
+        processor = getattr(self._owner._processor, "video_processor", None)
+        most = max(_USUAL_CLIP_PIXELS, (getattr(processor, "size", None) or {}).get("longest_edge") or 0)
+        if type(processor).__name__ == "Qwen2VLVideoProcessor":  # its own limit is for one frame
+            most = 2 * self._owner.video_config.get("total_pixels", _USUAL_QWEN2_TOTAL_PIXELS)
         shape = getattr(video._decoder, "metadata", None)
         if not (shape and shape.height and shape.width and video.avg_fps):
             return held_bytes(most, 1, 1, most)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import importlib.metadata
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from itertools import product
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 from parameterized import parameterized
 
 from pretend_gpu.cards import CARDS
@@ -145,7 +147,12 @@ class TestTowers(TestCase):
 class TestHttpProcess(TestCase):
     @parameterized.expand(product(TOWERS[1:], ("images", "video")))
     def test_only_a_video_leaves_the_event_loop(self, family, kind):
-        threads = set()
+        threads, pools = set(), set()
+
+        def pool(*args, use=torch.cuda.use_mem_pool, **kwargs):
+            pools.add(threading.current_thread().name)
+            return use(*args, **kwargs)
+
         with processor_for(family, "on") as processor:
             image_processor = type(processor.sglang._processor.image_processor)
             video_processor = type(processor.sglang._processor.video_processor)
@@ -155,9 +162,14 @@ class TestHttpProcess(TestCase):
                 threads.add(threading.current_thread().name)
                 return preprocess(*args, **kwargs)
 
-            with mock.patch.object(part, "preprocess", spy):
+            with mock.patch.object(part, "preprocess", spy), mock.patch("torch.cuda.use_mem_pool", pool):
                 asyncio.run(request(processor, kind))
-        self.assertEqual(threads, {"MainThread" if kind == "images" else "fastpath-media_0"})
+            opens_a_pool = family != "glm4v" and not processor.sglang.keep_mm_features_on_device
+        # SGLang 0.5 aborts if one thread ends a memory pool while another is inside one.
+        is_old = importlib.metadata.version("sglang").startswith("0.")
+        stays = kind == "images" or (is_old and opens_a_pool)
+        self.assertEqual(threads, {"MainThread" if stays else "fastpath-media_0"})
+        self.assertLessEqual(pools, {"MainThread"} if is_old else threads)
 
     def test_video_that_decodes_on_the_card_shares_the_workers_thread(self):
         from sglang.srt.utils.video_decoder import VideoDecoderWrapper

@@ -4,6 +4,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 
@@ -34,7 +35,10 @@ OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
 
 
 @torch.no_grad()
-def run(results: Results, names: Sequence[str], device: torch.device, rounds: int, match: str) -> None:
+def run(
+    results: Results, names: Sequence[str], device: torch.device, rounds: int, match: str, file: Path | None
+) -> None:
+    """Saves to `file` after every case, since a kernel that hangs cannot be interrupted."""
     torch.manual_seed(0)
     logging.getLogger("sglang_vl_fastpath").setLevel(logging.WARNING)  # patches come and go every round
     if not has_sglang():
@@ -49,9 +53,11 @@ def run(results: Results, names: Sequence[str], device: torch.device, rounds: in
                 if match in case.size:
                     row, *more = measure(case, rounds)
                     results.rows += [row, *more]
+                    if file:
+                        results.save(file)
                     print(f"{row.name}, {row.case}: {describe(row.ratio())}", file=sys.stderr, flush=True)
         except Exception as error:  # time on a GPU is too dear to lose the other ops
-            traceback.print_exc()
+            print(f"{name}: this op failed: {traceback.format_exc()}", file=sys.stderr)
             failed.append(name)
             results.notes.append(f"{name} failed: {error!r}"[:500])
     if failed:

@@ -9,6 +9,7 @@ from unittest import mock
 
 from parameterized import parameterized
 
+from sglang_vl_fastpath.media.admission import held_bytes
 from sglang_vl_fastpath.media.frames import Stream
 from sglang_vl_fastpath.patches import grid_limit, media, workers
 from sglang_vl_fastpath.testing import parts
@@ -19,7 +20,7 @@ IMAGE = encode_image(picture(200, 150))
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "glm4v"]
 LONG, SHORT = 40, 4  # frames
 # A host on which the main lane holds two long clips, and the express lane takes no long one
-SMALL_HOST = 12 * 15 * LONG * 160 * 120
+SMALL_HOST = 12 * held_bytes(LONG, 120, 160, 1 << 30)
 
 
 @functools.cache
@@ -55,6 +56,7 @@ class Gate:
 class TestEventLoop(TestCase):
     def processor(self, family, count=1, memory=SMALL_HOST, **options):
         self.enterContext(parts.setting("on"))
+        self.enterContext(mock.patch("torch.get_num_threads", return_value=2))  # one frame at a time
         with mock.patch.object(workers, "memory_limit", return_value=memory):
             processor = parts.Processor(family, mm_processor_worker_num=count, **options)
         return self.enterContext(contextlib.closing(processor))
@@ -113,7 +115,7 @@ class TestEventLoop(TestCase):
 
         run(scenario())
         self.assertEqual(gate.streams, 3)
-        self.assertLessEqual(gate.frames, LONG + 2 * 16)  # at most one batch of each cancelled clip
+        self.assertLessEqual(gate.frames, LONG + 2)
 
     @parameterized.expand([(1,), (2,)])
     def test_work_that_requests_share_outlives_the_one_that_started_it(self, count):
