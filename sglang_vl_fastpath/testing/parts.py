@@ -80,11 +80,17 @@ def publish(family: str = "qwen2_vl", **options: Any) -> Any:
             "attention_backend": "torch_native",
             "mm_attention_backend": "sdpa",
         } | options
+    # SGLang writes some of a model's defaults to the environment, where the next model would find them.
+    while _exported:
+        os.environ.pop(_exported.pop(), None)
+    before = set(os.environ)
     arguments = ServerArgs(model_path=str(checkpoint(family, weights=False)), **options)
     runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=_rank))
+    _exported.extend(os.environ.keys() - before)
     return arguments
 
 
+_exported: list[str] = []
 _rank = 0
 
 

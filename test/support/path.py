@@ -33,7 +33,7 @@ def deliver(processor, output):
 
     if hasattr(processor.sglang, "finalize_cache_identities"):  # from 1.0 on
         processor.sglang.finalize_cache_identities(output)
-    _open_own_pool(processor.sglang.cudaipc_mmfeature_pool)
+    _open_own_pool(getattr(processor.sglang, "cudaipc_mmfeature_pool", None))
     mm_utils.wrap_shm_features(SimpleNamespace(mm_inputs=output))
     received = pickle.loads(pickle.dumps(output))
     for item in received.mm_items:

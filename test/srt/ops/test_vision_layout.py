@@ -63,7 +63,7 @@ class TestVisionLayout(TestCase):
         grid, options = [(1, 6, 10), (3, 2, 6), (1, 6, 10)], {"window": 4, "table": (8, "bicubic")}
         with TorchCalls() as calls:
             layout = ops.vision_layout(grid, 2, device, **options)
-        self.assertEqual(calls.names, [] if device == "cpu" else ["_to_copy"])
+        self.assertEqual(calls.names, ["empty"] if device == "cpu" else ["empty", "_to_copy"])
         for tensor in tensors_of(layout):
             self.assertEqual((tensor.storage_offset() % 4, tensor.data_ptr() % 16), (0, 0))
 
