@@ -5,6 +5,8 @@ import contextlib
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from sglang_vl_fastpath.patches.workers import Job, Workers, current_job, device_of
 from sglang_vl_fastpath.patching.sites import Site
 
@@ -47,12 +49,23 @@ async def process_mm_data_async(site: Site, self: Any, *args: Any, **kwargs: Any
     job = Job(self.fastpath_workers)
     token = current_job.set(job)
     try:
-        work = site.original(self, *args, **kwargs)
+        work = _prepare(site, self, *args, **kwargs)
         client = _client.get()
         return await (work if client is None else _while_connected(client, work, job))
     finally:
         job.close()
         current_job.reset(token)
+
+
+async def _prepare(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+    output = await site.original(self, *args, **kwargs)
+    items = [item for item in output.mm_items if item.pad_value is None]
+    on_the_host = all(torch.is_tensor(item.feature) and item.feature.is_cpu for item in output.mm_items)
+    has_own_hashes = getattr(kwargs["request_obj"], "mm_hashes", None)  # SGLang 0.5 takes the caller's
+    if items and on_the_host and not has_own_hashes and (hashing := site.patch.sibling("early_hash")):
+        hashing.ran()
+        await asyncio.to_thread(lambda: [item.set_pad_value() for item in items])
+    return output
 
 
 async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sglang_vl_fastpath.patching import source
+from sglang_vl_fastpath.patching import children, source
 from sglang_vl_fastpath.patching.log import logger
 from sglang_vl_fastpath.patching.matching import Mismatch
 from sglang_vl_fastpath.patching.records import Patch, module_of, package_of
@@ -39,7 +39,8 @@ class AppliedPatch:
         importlib.import_module(module_of(target))
         owner, name = locate(target)
         defined = source.summary(folder, target)
-        if defined is None and not (isinstance(owner, type) and hasattr(owner, name)):
+        is_at_home = isinstance(owner, type) and owner.__module__ == module_of(target)
+        if defined is None and not (is_at_home and hasattr(owner, name)):
             return  # this release has no such function
         value = beneath_ours(owner, name)
         qualified_name = target.partition(":")[2]
@@ -71,6 +72,16 @@ class AppliedPatch:
                 return False
         return True
 
+    @property
+    def is_named(self) -> bool:
+        """Whether the operator asked for it with `+`."""
+        return self._engine.is_named(self.record.name)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the setting came from the process that started this one, as for its other children."""
+        return children.inherited == self._engine.setting
+
     def sibling(self, name: str) -> "AppliedPatch | None":
         """Another patch, if it is in force."""
         return self._engine.in_force(name)
@@ -88,4 +99,6 @@ class AppliedPatch:
 
     def warn(self, reason: str) -> None:
         """Say that stock's code serves every call, although the patch is in place."""
-        logger.warning("%s is not used: %s.", self.record.name, reason)
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            logger.warning("%s is not used: %s.", self.record.name, reason)

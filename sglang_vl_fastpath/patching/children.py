@@ -4,11 +4,14 @@ A `Process` copies its parent's `_config` and is pickled into the child. An entr
 in the child as it is unpickled, before the child's target does.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 _KEY = "sglang_vl_fastpath"
+_passed_on: str | None = None
+inherited: str | None = None  # the argument that this process got from its parent
 
 
 class _Call:
@@ -20,15 +23,21 @@ class _Call:
 
 
 def _arrive(function: Callable[[str], None], argument: str) -> _Call:
+    global inherited
+    inherited = argument
     function(argument)
     return _Call(function, argument)  # becomes part of the child's own config, for its children
 
 
 def call_on_start(function: Callable[[str], None], argument: str) -> None:
+    global _passed_on
+    _passed_on = argument
     _config()[_KEY] = _Call(function, argument)
 
 
 def forget() -> None:
+    global _passed_on
+    _passed_on = None
     if "multiprocessing" in sys.modules:
         _config().pop(_KEY, None)
 
@@ -37,3 +46,11 @@ def _config() -> dict[str, Any]:
     import multiprocessing
 
     return multiprocessing.current_process()._config  # type: ignore[attr-defined]
+
+
+def _forked() -> None:
+    global inherited
+    inherited = _passed_on
+
+
+os.register_at_fork(after_in_child=_forked)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sglang_vl_fastpath.patching.imports import after_import
 from sglang_vl_fastpath.patching.log import logger
 from sglang_vl_fastpath.patching.records import Patch, package_of
-from sglang_vl_fastpath.patching.settings import switched_off
+from sglang_vl_fastpath.patching.settings import parse, switched_off
 
 if TYPE_CHECKING:
     from sglang_vl_fastpath.patching.applied import AppliedPatch
@@ -32,7 +32,8 @@ class Engine:
         self._digests = digests
         self._why_exact = why_exact
         self._lock = threading.RLock()
-        self._off = switched_off("off", patches)
+        self.setting = "off"
+        self._off = switched_off(self.setting, patches)
         self._applied: dict[str, AppliedPatch] = {}
         self._skipped: dict[str, str] = {}
         self._awaited: set[str] = set()
@@ -44,6 +45,7 @@ class Engine:
     def apply(self, setting: str) -> None:
         off = switched_off(setting, self._patches)
         with self._lock:
+            self.setting = setting
             unchanged, self._off = off.keys() == self._off.keys(), off
             if unchanged:
                 return
@@ -60,6 +62,9 @@ class Engine:
             patch.step_aside(reason)
             return None
         return patch if patch and patch.ready() else None
+
+    def is_named(self, name: str) -> bool:
+        return parse(self.setting, [patch.name for patch in self._patches])[1].get(name, False)
 
     def status(self) -> list[Status]:
         return [self._status(patch, *self._state(patch)) for patch in self._patches]

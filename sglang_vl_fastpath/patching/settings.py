@@ -10,7 +10,7 @@ _MODES = {"on": "on", "1": "on", "true": "on", "exact": "exact", "off": "off", "
 
 def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
     """The patches that `setting` leaves off, each with the reason."""
-    mode, switches = _parse(setting, [patch.name for patch in patches])
+    mode, switches = parse(setting, [patch.name for patch in patches])
     off = {}
     for patch in patches:
         if patch.name in switches:
@@ -25,7 +25,7 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
     return off
 
 
-def _parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
+def parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
     modes, switches = set(), {}
     for word in filter(None, ("".join(part.lower().split()) for part in setting.split(","))):
         if word in _MODES:

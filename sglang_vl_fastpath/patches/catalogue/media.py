@@ -115,6 +115,22 @@ MEDIA_PATCHES = (
         replaces={f"{_MANAGER}:TokenizerManager._init_req_state": adapter("media:note_client")},
     ),
     Patch(
+        "early_hash",
+        "exact",
+        f"{QWEN}, {GLM}",
+        why="Every rank's scheduler stops to hash a video's features. Works with the `_media` patches.",
+        retire_when="SGLANG_MM_PRECOMPUTE_HASH is on by default",
+        modules=(BASE_PROCESSOR,),
+        relies_on=(
+            f"{_BASE}.finalize_cache_identities",
+            f"{_BASE}._postprocess_mm_items_before_transport",
+            *(
+                f"sglang.srt.managers.{home}:MultimodalDataItem.set_pad_value"
+                for home in ("req_types", "schedule_batch")
+            ),
+        ),
+    ),
+    Patch(
         "qwen_video_stream",
         "exact",
         QWEN,
