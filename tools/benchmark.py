@@ -19,7 +19,7 @@ try:
     from sglang_vl_fastpath.patching.settings import switched_off
     from sglang_vl_fastpath.testing.families import FAMILIES
     from sglang_vl_fastpath.testing.parts import checkpoint
-    from sglang_vl_fastpath.testing.server import generated_model_flags
+    from sglang_vl_fastpath.testing.server import generated_model_env, generated_model_flags
 except ModuleNotFoundError as missing:
     sys.exit(f"{missing}. Install the benchmark's needs with: pip install '.[bench]'")
 
@@ -104,10 +104,14 @@ def serve(args: argparse.Namespace, results: Results) -> None:
     flags = [*([] if args.model_path else generated_model_flags()), *args.sglang_flags]
     for name in [args.model_path] if args.model_path else args.family:
         model = args.model_path or str(checkpoint(name))
-        Comparison(name, model, flags, settings, chosen, args.rounds, args.concurrency, together).run(results)
+        env = {} if args.model_path else generated_model_env(name)
+        Comparison(name, model, flags, settings, chosen, args.rounds, args.concurrency, together, env).run(
+            results
+        )
     if not args.model_path:
         results.notes.append(
-            "The model is small and random, so host work weighs far more than with a real one."
+            "The model is small and random, so host work weighs far more than with a real one. "
+            "Its embedding cache is scaled down to hold as many tokens as the real model's."
         )
 
 

@@ -22,15 +22,14 @@ from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES, Family
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.parts import checkpoint
-from sglang_vl_fastpath.testing.server import Server, generated_model_flags
+from sglang_vl_fastpath.testing.server import Server, generated_model_env, generated_model_flags
 
 HANG_SECONDS = 180
 GROWTH_LIMIT_MIB = 100
 # Stock differs from itself by rounding when requests are batched differently.
 LOGPROB_LIMIT = 0.07
 KINDS = {"image": 50, "images": 14, "video": 10, "both": 4, "text": 6, "broken": 8, "cancelled": 8}
-# A small embedding cache is full early in the run.
-ENV = {"SGLANG_VLM_CACHE_SIZE_MB": "8"}
+FLAGS = ["--chunked-prefill-size", "512"]  # so that chunks end inside these small items
 
 
 class Reply(NamedTuple):
@@ -122,7 +121,12 @@ def main() -> int:
 
     with contextlib.ExitStack() as stack:
         servers = [
-            Server(checkpoint(args.family), setting, generated_model_flags(), env=ENV)
+            Server(
+                checkpoint(args.family),
+                setting,
+                [*generated_model_flags(), *FLAGS],
+                env=generated_model_env(args.family),
+            )
             for setting in (args.setting, "off")
         ]
         for server in servers:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.testing import parts, prompts
+from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
 from sglang_vl_fastpath.testing.environment import has_gpu
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -169,6 +169,60 @@ def disconnect(family: str, patched: Patched) -> None:
             asyncio.run(serve(processor))
 
 
+def chunked_prefill(family: str, patched: Patched) -> None:
+    """Against stock with a cache that holds the video, where ours has none."""
+    parts.start_ranks()
+    from sglang.srt.managers import mm_schedule, scheduler  # noqa: F401 (encode_once arrives with it)
+
+    def prefill(cache_bytes: int) -> list[torch.Tensor]:
+        mm_schedule.init_mm_embedding_cache(cache_bytes)
+        with contextlib.closing(parts.Processor(family)) as processor:
+            model = path.build_model(processor)
+            model.visual.register_forward_hook(lambda _, args, out: _ramp(out))
+            output = asyncio.run(processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")]))
+            ids, inputs = path.deliver(processor, output)
+            return [path.embed(model, (ids, inputs, start, start + 90)) for start in range(0, len(ids), 90)]
+
+    stock = prefill(1 << 30)
+    with patched():
+        assert_identical(prefill(0), stock)
+
+
+def _ramp(rows: torch.Tensor) -> torch.Tensor:
+    """Rows that differ from each other, and that no rounding in the tower can change."""
+    return torch.arange(rows.numel(), device=rows.device).view(rows.shape).remainder(251).to(rows.dtype)
+
+
+def decode_positions(patched: Patched) -> None:
+    parts.start_ranks()
+    step = steps.decode_step(steps.decoding_requests(33, random.Random(0)), "cuda" if has_gpu() else "cpu")
+    stock = step()
+    with patched():
+        assert_identical(step(), stock)
+
+
+def padding(patched: Patched) -> None:
+    from sglang.srt.managers import mm_utils
+
+    prompt = steps.prompt_to_pad([("IMAGE", 1, 50), ("VIDEO", 7, 33)])
+    stock = mm_utils.pad_mm_tokens(*prompt)
+    with patched():
+        assert_identical(mm_utils.pad_mm_tokens(*prompt), stock)
+
+
+def warm_up(patched: Patched) -> None:
+    parts.start_ranks()
+    from sglang.srt.layers.rotary_embedding import utils
+
+    device = "cuda" if has_gpu() else "cpu"
+    q, k = torch.randn(2, 16, 16, 80, dtype=torch.float16, device=device)  # the towers' checks use bfloat16
+    cos, sin = torch.randn(2, 16, 80, dtype=torch.float16, device=device)
+    with patched():
+        ours = utils.apply_rotary_pos_emb_native(q, k, cos, sin)
+    torch.compiler.reset()
+    assert_identical(ours, utils.apply_rotary_pos_emb_native(q, k, cos, sin))
+
+
 def interpreted_triton(patched: Patched) -> None:
     """With no GPU the towers never reach the Triton kernel, so run it in Triton's interpreter."""
     with patched():
@@ -201,5 +255,9 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     "shared memory": shared_memory,
     "the grid limit": grid_limit,
     **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},
+    "chunked prefill": partial(chunked_prefill, "qwen3_vl"),
+    "decode positions": decode_positions,
+    "padding": padding,
+    "the warm-up": warm_up,
     "the Triton kernel in its interpreter": interpreted_triton,
 }

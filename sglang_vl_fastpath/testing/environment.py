@@ -61,13 +61,24 @@ def _prepend(env: MutableMapping[str, str], name: str, folder: Path) -> None:
 
 
 def _write_platform(folder: Path) -> Path:
-    """A distribution of its own: declared in ours, the platform would load on production servers too."""
-    info = folder / f"{PLATFORM}-0.dist-info"
+    return _write_plugin(folder, "cpu_platform.py", PLATFORM, "sglang.srt.platforms")
+
+
+def add_probe(env: dict[str, str], folder: Path) -> None:
+    """Make a server in `env` report its tower passes. See `probe.py`."""
+    _prepend(
+        env, "PYTHONPATH", _write_plugin(folder / "probe", "probe.py", "fastpath_probe", "sglang.srt.plugins")
+    )
+
+
+def _write_plugin(folder: Path, source: str, name: str, group: str) -> Path:
+    """A distribution of its own: declared in ours, it would load on production servers too."""
+    info = folder / f"{name}-0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     files = {
-        info / "METADATA": f"Metadata-Version: 2.1\nName: {PLATFORM}\nVersion: 0\n",
-        info / "entry_points.txt": f"[sglang.srt.platforms]\n{PLATFORM} = {PLATFORM}:activate\n",
-        folder / f"{PLATFORM}.py": Path(__file__).with_name("cpu_platform.py").read_text(),
+        info / "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n",
+        info / "entry_points.txt": f"[{group}]\n{name} = {name}:activate\n",
+        folder / f"{name}.py": Path(__file__).with_name(source).read_text(),
     }
     for path, text in files.items():
         _publish(path, partial(Path.write_text, data=text))

@@ -24,6 +24,12 @@ class Family:
     def is_glm(self) -> bool:
         return self.name.startswith("glm")
 
+    @property
+    def embedding_scale(self) -> float:
+        """The width of the generated model's embeddings, as a share of the real one's."""
+        name = "out_hidden_size" if "out_hidden_size" in self.real_vision else "hidden_size"
+        return self.small_vision[name] / self.real_vision[name]
+
     def prompt(self, images: int = 0, videos: int = 0) -> str:
         return f"Look: {self.image_mark * images}{self.video_mark * videos} What is this?"
 

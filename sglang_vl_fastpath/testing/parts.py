@@ -186,6 +186,8 @@ class Processor:
     def prepared(self, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> dict[str, Any]:
         """All of a request's prepared media that reaches the scheduler, cache hashes included."""
         output = asyncio.run(self.process(self.family.prompt(len(images), len(videos)), images, videos))
+        if hasattr(self.sglang, "finalize_cache_identities"):  # from 1.0 on
+            self.sglang.finalize_cache_identities(output)
         for item in output.mm_items:
             item.feature = self._values(item.feature)
             item.set_pad_value()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -17,13 +18,15 @@ from typing import Any, Self
 import psutil
 import requests
 
-from sglang_vl_fastpath.testing.environment import has_gpu, sglang_environment
+from sglang_vl_fastpath.testing import probe
+from sglang_vl_fastpath.testing.environment import add_probe, has_gpu, sglang_environment
+from sglang_vl_fastpath.testing.families import family_named
 
 CPU_FLAGS = shlex.split(
     "--device cpu --attention-backend torch_native --mm-attention-backend sdpa --sampling-backend pytorch "
     "--disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-overlap-schedule --sleep-on-idle "
-    "--max-total-tokens 65536 --mem-fraction-static 0.3 "
-    "--chunked-prefill-size -1"  # torch_native attention computes the whole prefix again for every chunk
+    "--max-total-tokens 131072 --mem-fraction-static 0.3 "
+    "--chunked-prefill-size 8192"  # as on an H100
 )
 _SHARED_GPU_FLAGS = shlex.split(
     "--max-total-tokens 65536 --mem-fraction-static 0.2 --cuda-graph-max-bs-decode 8"
@@ -39,6 +42,11 @@ IMPORT_FIRST = (
 def generated_model_flags() -> list[str]:
     """By default a server takes most of a card. With these, several that serve a generated model share it."""
     return _SHARED_GPU_FLAGS if has_gpu() else []
+
+
+def generated_model_env(family: str) -> dict[str, str]:
+    """With this, SGLang's embedding cache refuses the items that it refuses for the real model."""
+    return {probe.CACHE_SCALE: str(family_named(family).embedding_scale)}
 
 
 class ServerError(RuntimeError):
@@ -85,6 +93,7 @@ class Server:
     def start(self) -> Self:
         folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fastpath-server-")))
         env = sglang_environment(folder) | self._env
+        add_probe(env, folder)
         env.pop("SGLANG_VL_FASTPATH", None)
         if self.setting is not None:
             env["SGLANG_VL_FASTPATH"] = self.setting
@@ -143,6 +152,16 @@ class Server:
         for pid, names in re.findall(rf"sglang_vl_fastpath\[pid (\d+)\] INFO: {event} ([\w, ]+)", self.log()):
             found.setdefault(int(pid), set()).update(names.split(", "))
         return found
+
+    def tower_passes(self) -> dict[int, int]:
+        """By process id, how many items have gone through the tower."""
+        found: Counter[int] = Counter()
+        for pid, items in re.findall(re.escape(probe.MARK).replace(r"\{\}", r"(\d+)"), self.log()):
+            found[int(pid)] += int(items)
+        return dict(found)
+
+    def get(self, path: str, timeout: float = 300) -> requests.Response:
+        return self._http.get(self.url + path, timeout=timeout)
 
     def post(self, path: str, body: Any = None, timeout: float = 300) -> requests.Response:
         return self._http.post(self.url + path, json=body, timeout=timeout)

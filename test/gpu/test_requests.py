@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+import random
 import threading
 import time
 from itertools import product
@@ -17,11 +18,11 @@ from parameterized import parameterized
 from pretend_gpu.cards import CARDS
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.ops import kernel
-from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
-from support import TestCase, needs_gpu, needs_sglang, path
+from support import TestCase, needs_gpu, needs_sglang
 from support.cards import IS_PRETEND, documented_patches, this_card
 
 COSTS = ("launches", "bytes", "syncs", "pageable uploads")
@@ -82,7 +83,8 @@ class TestWholePath(TestCase):
     def test_the_documented_patches_run(self, family, kind):
         self.assertEqual(run(family, kind, "off").used, set())
         self.assertEqual(
-            run(family, kind, "on").used - {"grid_limit"}, documented_patches(this_card(), family, kind)
+            run(family, kind, "on").used - {"grid_limit", "pad_tokens", "warm_up"},
+            documented_patches(this_card(), family, kind),
         )
 
     @parameterized.expand(CASES)
@@ -236,3 +238,44 @@ class TestHttpProcess(TestCase):
             with mock.patch.object(owner, "_prepare_mm_items_for_transport", slow):
                 asyncio.run(scenario())
             self.assertEqual((leased.is_set(), leases()), (True, 0))
+
+
+@needs_gpu
+@needs_sglang
+class TestScheduler(TestCase):
+    @parameterized.expand(product(TOWERS[1:], ("images", "video")))
+    def test_chunks_take_one_pass_and_return_their_leases(self, family, kind):
+        from sglang.srt.managers import mm_schedule, scheduler  # noqa: F401 (the patch arrives with it)
+
+        outputs, passes = [], []
+        for setting, cache in (("off", 1 << 30), ("exact", 0)):
+            with processor_for(family, setting) as processor:
+                model = path.build_model(processor)
+                model.visual.register_forward_hook(
+                    lambda _, args, out, s=setting: passes.append((s, len(out)))
+                )
+                mm_schedule.init_mm_embedding_cache(cache)
+                ids, inputs = path.deliver(processor, asyncio.run(request(processor, kind)))
+                starts = [0, *range(0, len(ids), 32)]  # it is retracted after its first chunk
+                outputs.append([path.embed(model, (ids, inputs, at, at + 32)) for at in starts])
+                self.assertEqual("encode_once" in parts.used(), setting == "exact")
+                pool, deadline = (
+                    getattr(processor.sglang, "cudaipc_mmfeature_pool", None),
+                    time.monotonic() + 30,
+                )
+                while pool is not None and pool.active_lease_count:
+                    self.assertLess(time.monotonic(), deadline, "a lease was not returned")
+                    time.sleep(0.05)
+        assert_identical(*outputs)
+        once, ours = ([rows for side, rows in passes if side == name] for name in ("off", "exact"))
+        self.assertEqual(ours, once[:1] + once)
+
+    @parameterized.expand(product((4, 256), (0, 3)))
+    def test_decode_positions_take_one_launch_and_no_sync(self, size, drafts):
+        parts.start_ranks()
+        step = steps.decode_step(steps.decoding_requests(size, random.Random(size)), "cuda", drafts=drafts)
+        stock = step()
+        with parts.setting("exact"), counting() as counts:
+            ours = step()
+        assert_identical(ours, stock, strides=True)
+        self.assertEqual([counts[name] for name in ("launches", "syncs", "pageable uploads")], [1, 0, 0])

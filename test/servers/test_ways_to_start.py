@@ -11,6 +11,7 @@ from support import run_python
 from support.servers import (
     QUICK_BOOT,
     SERVE,
+    SMALL_CHUNKS,
     TWO_CORES,
     ServerTestCase,
     ask_all,
@@ -76,6 +77,7 @@ class TestWaysToStart(ServerTestCase):
             "--port",
             free_port(),
             *CPU_FLAGS,
+            *SMALL_CHUNKS,
         ]
         done = run_python(
             "-c",
@@ -103,7 +105,8 @@ class TestWaysToStart(ServerTestCase):
         with server_for(FAMILY, None, *flags, env=TWO_CORES, command=IMPORT_FIRST) as patched:
             self.assert_agree(ask_all(patched, FAMILY), stock, "on")
             towers = [names for names in patched.patches("using").values() if "qwen3_vl_layout" in names]
-            self.assertEqual(towers, [{"qwen3_vl_layout", "qwen3_vl_norm"}] * 2)
+            expected = {"qwen3_vl_layout", "qwen3_vl_norm", "encode_once", "decode_mrope"}
+            self.assertEqual([names - {"pad_tokens"} for names in towers], [expected] * 2)
             self.assertIn("the position table is sharded", patched.log())
 
     def test_encoder_only(self):

@@ -1,3 +1,5 @@
+import weakref
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,3 +20,18 @@ class TorchCalls(TorchDispatchMode):
         if counts and not function.is_view and name not in _VIEWS_IN_ALL_BUT_NAME:
             self.names.append(name)
         return function(*args, **(kwargs or {}))
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that tensors made inside it hold at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._alive = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if not function.is_view and torch.is_tensor(result):
+            self._alive.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
+        return result

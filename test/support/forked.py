@@ -12,13 +12,14 @@ _context.set_forkserver_preload(["forking"])
 
 
 class ForkedServer(Server):
-    """The package comes in through SGLang's plugin entry point."""
+    """The package comes in through SGLang's plugin entry point. The code `prelude` runs first."""
 
-    def __init__(self, model, setting, flags=(), env=None):
+    def __init__(self, model, setting, flags=(), env=None, prelude=""):
         super().__init__(model, setting, flags, STOCK, env)
+        self._prelude = prelude
 
     def _launch(self, command, env, log):
-        call = (command[len(STOCK) :], env, str(log))
+        call = (command[len(STOCK) :], env, str(log), self._prelude)
         process = _context.Process(target=exec, args=(f"import forking; forking.serve(*{call!r})", {}))
         process._config.pop("sglang_vl_fastpath", None)  # this process's own setting is not the server's
         process.start()

@@ -6,7 +6,7 @@ from pathlib import Path
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
-from sglang_vl_fastpath.testing.server import Server
+from sglang_vl_fastpath.testing.server import Server, generated_model_env
 from support import TestCase
 from support.forked import ForkedServer
 from support.towers import tower_patches
@@ -15,6 +15,8 @@ from support.towers import tower_patches
 ROUNDING = 0.05
 # Compiling the rotary embedding is a third of a boot. The tower tests run with it.
 QUICK_BOOT = {"TORCHDYNAMO_DISABLE": "1"}
+# So that chunks end inside these small images and clips, as real chunks do inside real ones.
+SMALL_CHUNKS = ("--chunked-prefill-size", "256")
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 
@@ -58,11 +60,14 @@ def booted(*servers):
         yield [server.wait(600) for server in servers]
 
 
-def server_for(family, setting, *flags, env=None, command=None):
+def server_for(family, setting, *flags, env=None, command=None, prelude=""):
     """Forked, which is quick, unless the test is about the `command` that starts it."""
-    model, env = parts.checkpoint(family), QUICK_BOOT | (env or {})
+    model, env = parts.checkpoint(family), QUICK_BOOT | generated_model_env(family) | (env or {})
+    flags = (*SMALL_CHUNKS, *flags)
     return (
-        Server(model, setting, flags, command, env) if command else ForkedServer(model, setting, flags, env)
+        Server(model, setting, flags, command, env)
+        if command
+        else ForkedServer(model, setting, flags, env, prelude)
     )
 
 
@@ -73,6 +78,7 @@ def expected_patches(family, setting="on"):
     http = {f"{prefix}_{name}" for name in ("mrope", "media", "video_stream", "pixels")} | {
         "grid_limit",
         "disconnects",
+        "early_hash",
         "shared_memory",
     }
     http |= {"qwen3_image_mrope"} if tower == "qwen3_vl" else set()
@@ -105,6 +111,7 @@ class ServerTestCase(TestCase):
     def assert_used(self, server, family, setting, schedulers=1):
         http, tower = expected_patches(family, setting)
         used = list(server.patches("using").values())
-        self.assertEqual([names for names in used if names & tower], [tower] * schedulers)
+        in_towers = [names - {"pad_tokens", "warm_up"} for names in used if names & tower]
+        self.assertEqual(in_towers, [tower | {"encode_once", "decode_mrope"}] * schedulers)
         self.assertLessEqual(http, set().union(*used))
         self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING")

@@ -125,7 +125,8 @@ class TestCommands(unittest.TestCase):
         self.assertEqual(done.returncode, 0, done.stderr[-4000:])
         results = Results.load(self.folder / "out.json")
         self.assertLessEqual(
-            {"TTFT P99", "TPOT", "ITL", "requests", "output tokens"}, {r.metric for r in results.rows}
+            {"TTFT P99", "TPOT", "ITL", "requests", "output tokens", "tower passes per item"},
+            {r.metric for r in results.rows},
         )
         self.assertEqual([entry["largest logprob difference"] for entry in results.agreement], [0])
         self.assertRegex(done.stdout, "stock: used no patch(?s:.*)fastpath: used .*qwen3_vl_layout")

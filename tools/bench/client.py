@@ -4,6 +4,7 @@ import asyncio
 import functools
 import importlib
 import importlib.util
+import re
 import time
 from argparse import Namespace
 from typing import Any
@@ -116,6 +117,12 @@ def flush_caches(server: Server) -> None:
     raise server.error("the caches could not be flushed")
 
 
+def _tower_passes(server: Server) -> float:
+    """The ranks of one tensor-parallel group make the same passes, so they count once."""
+    group = re.findall(r"\btp_size\W+(\d+)", server.log())
+    return sum(server.tower_passes().values()) / int(group[0] if group else 1)
+
+
 def run_round(
     server: Server, workload: Workload, number: int, concurrency: int, window: float = 0
 ) -> Metrics:
@@ -123,10 +130,14 @@ def run_round(
     flush_caches(server)
     pid = server.process.pid
     before, cpu = memory.restart_peak(pid), sum(psutil.Process(pid).cpu_times()[:2])
+    concurrency, passes = len(requests) if workload.all_at_once else concurrency, _tower_passes(server)
     metrics = asyncio.run(
         _round(server, requests, window if workload.with_text_clients else None, concurrency)
     )
     if not workload.with_text_clients:
+        items = sum(len(messages[0]["content"]) - 1 for messages in requests)
+        if passes := _tower_passes(server) - passes:  # none are seen if SGLANG_PLUGINS leaves the probe out
+            metrics["tower passes per item", "count"] = passes / items
         spent = sum(psutil.Process(pid).cpu_times()[:2]) - cpu
         metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
         metrics["HTTP process peak memory", "MiB"] = memory.peak(pid)

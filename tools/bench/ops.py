@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import index_cases, kernel_cases, media_cases, tower_cases
+from bench import index_cases, kernel_cases, media_cases, scheduler_cases, tower_cases
 from bench.peers import PLAIN, has_sglang
 from bench.report import describe
 from bench.results import Results
@@ -28,6 +28,8 @@ OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
         media_cases.image_processor,
         media_cases.media_processor,
         media_cases.short_behind_long,
+        scheduler_cases.decode_mrope,
+        scheduler_cases.pad_tokens,
         tower_cases.tower,
         tower_cases.tower_whole,
     )

@@ -27,9 +27,10 @@ class Comparison:
     rounds: int
     concurrency: int
     together: bool
+    env: dict[str, str]
 
     _samples: dict[tuple[str, str, str], dict[str, list[float]]] = field(init=False)
-    _window: float = 0  # for which text clients arrive: as long as the baseline first took
+    _window: float = 0  # for which text clients arrive: as long as the baseline's first long video took
     _answers: dict[tuple[str, str], client.Answer] = field(default_factory=dict)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
@@ -72,7 +73,9 @@ class Comparison:
     def _servers(self, sides: list[str]) -> Iterator[dict[str, Server]]:
         self._say(f"starting {' and '.join(sides)}")
         with contextlib.ExitStack() as stack:
-            servers = {side: Server(self.model, self.settings[side], self.flags) for side in sides}
+            servers = {
+                side: Server(self.model, self.settings[side], self.flags, env=self.env) for side in sides
+            }
             for server in servers.values():
                 stack.callback(server.stop)
                 server.start()
@@ -90,14 +93,13 @@ class Comparison:
                     )
 
     def _warm_up(self, side: str, server: Server, workload: Workload) -> None:
+        if workload.with_text_clients and ("long_video", side) in self._answers:
+            return  # that one sent the same size of video
         self._say(f"{workload.name}: warming up {side}")
-        if workload.with_text_clients:
-            workload.requests(-1)  # generated before the clock starts
-            start = time.perf_counter()
-            client.run_round(server, workload, -1, self.concurrency)
+        messages, start = workload.requests(-1)[0], time.perf_counter()
+        self._answers[workload.name, side] = client.logprobs(server, messages)
+        if workload.with_text_clients or workload.name == "long_video":
             self._window = self._window or time.perf_counter() - start
-        else:
-            self._answers[workload.name, side] = client.logprobs(server, workload.requests(-1)[0])
 
     def _measure(self, side: str, server: Server, workload: Workload, number: int) -> None:
         self._say(f"{workload.name}: round {number + 1} of {self.rounds}, {side}")

@@ -11,7 +11,8 @@ from sglang_vl_fastpath.testing.media import data_url, encode_image, join_clips,
 
 Messages = list[dict[str, Any]]
 
-GENERATED = ("image", "many_images", "short_video", "long_video", "text_beside_video")
+GENERATED = ("image", "many_images", "short_video", "long_video", "text_beside_video", "many_clients")
+MANY_CLIENTS = 32
 MIXED_SIZES = [(448, 448), (640, 480), (336, 504), (512, 288)] * 4
 
 
@@ -20,6 +21,7 @@ class Workload:
     name: str
     requests: Callable[[int], list[Messages]]  # of a round; round -1 warms up
     with_text_clients: bool = False
+    all_at_once: bool = False  # whatever the concurrency
 
 
 def chat(text: str, *urls: str) -> Messages:
@@ -44,20 +46,26 @@ _rest_of_clip = functools.cache(mp4_clip)
 def _media(name: str, seed: int) -> list[str]:
     if name == "image":
         return [_image(1920, 1080, seed)]
+    if name == "many_clients":
+        return [_image(1280, 720, seed)]
     if name == "many_images":
         return [_image(*size, 16 * seed + i) for i, size in enumerate(MIXED_SIZES)]
     return [_video(640, 360, 10, seed) if name == "short_video" else _video(1280, 720, 60, seed)]
 
 
 def generated(name: str, seed: int, concurrency: int) -> Workload:
-    count = {"image": 6, "many_images": 3, "short_video": 2}.get(name, 1) * concurrency
+    count = {"image": 6, "many_images": 3, "short_video": 2, "many_clients": MANY_CLIENTS}.get(
+        name, 1
+    ) * concurrency
 
     @functools.cache
     def requests(round_number: int) -> list[Messages]:
         first = (seed << 32) + (GENERATED.index(name) << 24) + (round_number + 1) * count
         return [chat("Describe this.", *_media(name, number)) for number in range(first, first + count)]
 
-    return Workload(name, requests, with_text_clients=name == "text_beside_video")
+    return Workload(
+        name, requests, with_text_clients=name == "text_beside_video", all_at_once=name == "many_clients"
+    )
 
 
 def from_folder(folder: Path) -> Workload:

@@ -121,7 +121,7 @@ class TestMedia(TestCase):
             outcomes, calls = self.compare(family, requests)
         self.assert_all_served(outcomes)
         self.assertEqual((calls["video_stream"], calls["pixels"]), (len(requests) + 1, len(requests) + 1))
-        self.assertEqual(calls["media"], len(requests))
+        self.assertEqual((calls["media"], calls["hash"]), (len(requests), len(requests)))
 
     @parameterized.expand([*product(["glm4v"], ("45", "85"), (1, 2, 16)), ("qwen3_vl", "85", 2)])
     def test_mpeg_ts_where_a_seek_back_gives_another_frame(self, family, name, decoders):

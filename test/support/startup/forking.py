@@ -15,14 +15,16 @@ ModelRegistry.get_supported_archs()
 import_processors("sglang.srt.multimodal.processors")
 
 
-def serve(arguments, env, log):
+def serve(arguments, env, log, prelude):
     os.setsid()
     with open(log, "ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     os.environ.clear()
     os.environ.update(env)
+    sys.path += env["PYTHONPATH"].split(os.pathsep)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None  # SGLang asks for spawn
     sys.argv[1:] = arguments
+    exec(prelude, {})
     runpy.run_module("sglang.launch_server", run_name="__main__")

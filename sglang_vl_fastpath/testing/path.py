@@ -4,30 +4,32 @@ import importlib
 import pickle
 from array import array
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
+from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.checkpoints import randomize
 from sglang_vl_fastpath.testing.environment import has_gpu
 
-DEVICE = "cuda" if has_gpu() else "cpu"
+Chunk = tuple[list[int], Any, int, int]  # a request's ids and media, and the start and stop of its tokens
 
 
-def build_model(processor):
-    """SGLang's whole model for a `parts.Processor`, with seeded weights."""
+def build_model(processor: parts.Processor) -> Any:
+    """SGLang's whole model, with seeded weights."""
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.model_loader.utils import set_default_torch_dtype
 
     family = processor.family
     model_class = getattr(importlib.import_module(f"sglang.srt.models.{family.name}"), family.architecture)
     factory._ROPE_DICT.clear()
-    with set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
+    with set_default_torch_dtype(torch.bfloat16), torch.device("cuda" if has_gpu() else "cpu"):
         model = model_class(processor.config.hf_config)
     randomize(model)
     return model.eval()
 
 
-def deliver(processor, output):
+def deliver(processor: parts.Processor, output: Any) -> tuple[list[int], Any]:
     """What the scheduler holds once the processor's `output` has travelled to it."""
     from sglang.srt.managers import mm_utils
 
@@ -43,7 +45,7 @@ def deliver(processor, output):
     return list(padding.pad_input_tokens(array("q", received.input_ids), inputs)), inputs
 
 
-def _open_own_pool(pool):
+def _open_own_pool(pool: Any) -> None:
     """CUDA does not let a process open its own IPC handle, so the receiver finds the pool already open."""
     from sglang.srt.multimodal.transport import cuda_ipc
 
@@ -52,8 +54,8 @@ def _open_own_pool(pool):
         cuda_ipc._pool_handle_cache_set(key, pool.memory_pool.untyped_storage())
 
 
-def embed(model, *chunks):
-    """The language model's input for one batch. Each chunk is (ids, inputs, start, stop) of one request."""
+def embed(model: Any, *chunks: Chunk) -> torch.Tensor:
+    """The language model's input for one batch."""
     from sglang.srt.managers import mm_utils
 
     ids = [token for tokens, _, start, stop in chunks for token in tokens[start:stop]]
@@ -61,7 +63,7 @@ def embed(model, *chunks):
         mm_inputs_list=[inputs for _, inputs, _, _ in chunks],
         extend_prefix_lens=[start for _, _, start, _ in chunks],
         extend_seq_lens=[len(tokens[start:stop]) for tokens, _, start, stop in chunks],
-        input_ids=torch.tensor(ids).to(DEVICE),
+        input_ids=torch.tensor(ids).to(model.visual.device),
         input_embedding=model.get_input_embeddings(),
         multimodal_model=model,
         use_deepstack=getattr(model, "use_deepstack", {}),

@@ -1,0 +1,35 @@
+"""An SGLang plugin for the servers of the tests and tools, stock ones too.
+
+`environment.py` copies this file out of the package, so it must import nothing from the package.
+"""
+
+import os
+import sys
+from typing import Any
+
+import wrapt
+
+CACHE_SCALE = "FASTPATH_PROBE_CACHE_SCALE"
+MARK = "fastpath-probe[pid {}] encodes {}"
+
+
+def activate() -> None:
+    wrapt.register_post_import_hook(_watch, "sglang.srt.managers.mm_schedule")
+    wrapt.register_post_import_hook(_scale_cache, "sglang.srt.mem_cache.multimodal_cache")
+
+
+def _watch(module: Any) -> None:
+    """Each of SGLang's three ways to encode moves its items just before it calls the tower."""
+
+    @wrapt.patch_function_wrapper(module, "_move_items_to_device")
+    def _(move: Any, _instance: None, args: Any, kwargs: Any) -> Any:
+        os.write(sys.stderr.fileno(), f"{MARK.format(os.getpid(), len(args[0]))}\n".encode())
+        return move(*args, **kwargs)
+
+
+def _scale_cache(module: Any) -> None:
+    """A generated model's embeddings are narrow, so its cache shrinks to the real one's tokens."""
+
+    @wrapt.patch_function_wrapper(module, "MultiModalStaticCache.__init__")
+    def _(build: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
+        return build(*(int(size * float(os.environ.get(CACHE_SCALE, 1))) for size in args), **kwargs)
