@@ -3,11 +3,11 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from sglang_vl_fastpath.patcher import children
+from sglang_vl_fastpath.patcher.engine import Engine, Status
+from sglang_vl_fastpath.patcher.settings import VARIABLE
 from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.patches.determinism import why_exact
-from sglang_vl_fastpath.patching import children
-from sglang_vl_fastpath.patching.engine import Engine, Status
-from sglang_vl_fastpath.patching.settings import VARIABLE
 
 if TYPE_CHECKING:
     from sglang_vl_fastpath.ops import compute_cu_seqlens_from_grid_numpy

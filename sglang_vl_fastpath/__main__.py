@@ -1,5 +1,5 @@
 import sys
 
-from sglang_vl_fastpath.cli import main
+from sglang_vl_fastpath.commands import main
 
 sys.exit(main())

@@ -15,8 +15,8 @@ try:
 
     from bench import ops, report, workloads
     from bench.results import Results
+    from sglang_vl_fastpath.patcher.settings import switched_off
     from sglang_vl_fastpath.patches import PATCHES
-    from sglang_vl_fastpath.patching.settings import switched_off
     from sglang_vl_fastpath.testing.families import FAMILIES
     from sglang_vl_fastpath.testing.parts import checkpoint
     from sglang_vl_fastpath.testing.server import generated_model_env, generated_model_flags

@@ -23,8 +23,8 @@ from typing import NamedTuple
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 from sglang_vl_fastpath import patches
-from sglang_vl_fastpath.patching import matching, source
-from sglang_vl_fastpath.patching.records import Patch, package_of
+from sglang_vl_fastpath.patcher import matching, source
+from sglang_vl_fastpath.patcher.records import Patch, package_of
 
 DIGESTS = Path(patches.__file__).with_name("digests.json")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-vl-fastpath" / "releases"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
+from sglang_vl_fastpath.patcher.records import Patch
 from sglang_vl_fastpath.patches import PATCHES
-from sglang_vl_fastpath.patching.records import Patch
 
 PAGE = Path(__file__).parents[1] / "docs" / "patches.md"
 MARK = "<!-- tools/patch_table.py writes the rest of this page -->\n"

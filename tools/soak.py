@@ -20,8 +20,8 @@ import numpy as np
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES, Family
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.parts import checkpoint
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server, generated_model_env, generated_model_flags
 
 HANG_SECONDS = 180

@@ -11,7 +11,7 @@ import torch
 from sglang_vl_fastpath.ops import geometry
 from sglang_vl_fastpath.ops.cu_seqlens import frame_boundaries
 from sglang_vl_fastpath.ops.geometry import Interpolation
-from sglang_vl_fastpath.ops.transfer import Pieces, send
+from sglang_vl_fastpath.ops.upload import Pieces, send
 
 
 class Run(NamedTuple):

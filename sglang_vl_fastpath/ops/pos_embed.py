@@ -12,7 +12,7 @@ from sglang_vl_fastpath.ops.geometry import TAPS, Interpolation, axis_taps
 from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, Kernel, claim_outputs, is_dense
 from sglang_vl_fastpath.ops.layout import Layout, tap_pieces
 from sglang_vl_fastpath.ops.threads import split
-from sglang_vl_fastpath.ops.transfer import send
+from sglang_vl_fastpath.ops.upload import send
 
 CPU_KERNEL = Kernel("pos_embed_cpu")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sglang_vl_fastpath.testing.families import Family
-from sglang_vl_fastpath.testing.media import data_url
+from sglang_vl_fastpath.testing.samples import data_url
 
 _WATCHED_TOKENS = list(range(94))  # those that a generated model can produce
 

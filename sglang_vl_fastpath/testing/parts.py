@@ -35,7 +35,7 @@ def setting(value: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    from sglang_vl_fastpath.patching.log import logger
+    from sglang_vl_fastpath.patcher.log import logger
 
     level = logger.level
     logger.setLevel("WARNING")
@@ -133,7 +133,7 @@ def build_tower(
     return tower.eval()
 
 
-def patches_for(
+def tower_inputs(
     tower: Any, grid: Sequence[Sequence[int]], seed: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The arguments of the tower's forward for `grid`: seeded pixels, and the grid as the model passes it."""

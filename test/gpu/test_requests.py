@@ -21,7 +21,7 @@ from sglang_vl_fastpath.ops import kernel
 from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase, needs_gpu, needs_sglang
 from support.cards import IS_PRETEND, documented_patches, this_card
 
@@ -120,7 +120,7 @@ class TestTowers(TestCase):
     def counted(self, family, setting):
         with parts.setting(setting):
             tower = parts.build_tower(family)
-            arguments = parts.patches_for(tower, self.GRID)
+            arguments = parts.tower_inputs(tower, self.GRID)
             tower(*arguments)
             with counting() as counts:
                 return tower(*arguments), counts, parts.used()

@@ -9,7 +9,7 @@ from parameterized import parameterized
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support.servers import (
     ROUNDING,
     TWO_CORES,

@@ -9,7 +9,7 @@ from PIL import ImageOps
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.media import encode_image, join_clips, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, join_clips, mp4_clip, picture
 from support.servers import (
     ROUNDING,
     ServerTestCase,

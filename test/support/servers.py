@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server, generated_model_env
 from support import TestCase
 from support.forked import ForkedServer

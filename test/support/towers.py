@@ -17,7 +17,7 @@ def build(family, dtype=torch.bfloat16, **options):
 def run(tower, setting, grid=GRID):
     """The tower's output, and the patches that were used."""
     with parts.setting(setting):
-        return tower(*parts.patches_for(tower, grid)), parts.used()
+        return tower(*parts.tower_inputs(tower, grid)), parts.used()
 
 
 def tower_patches(family):

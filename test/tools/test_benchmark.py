@@ -11,7 +11,7 @@ import psutil
 
 from bench import report, timing
 from bench.results import Results, Row
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import run_python
 from support.cards import pretending
 from support.servers import QUICK_BOOT

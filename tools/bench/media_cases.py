@@ -10,9 +10,9 @@ import torch
 
 from bench.peers import STOCK, has_sglang
 from bench.timing import OURS, Case, Side
-from sglang_vl_fastpath.ops.patchify import CPU_KERNEL
+from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.testing import parts
-from sglang_vl_fastpath.testing.media import encode_image, join_clips, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, join_clips, mp4_clip, picture
 
 
 def _pixels_patch(family: str) -> str:

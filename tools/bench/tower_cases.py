@@ -66,7 +66,7 @@ def _hollow_tower(family: str, clock: _Clock) -> Any:
 def _cases(
     name: str, family: str, tower: Any, size: str, grid: Any, unseen: bool = False, **options: Any
 ) -> Iterator[Case]:
-    call = partial(tower, *parts.patches_for(tower, grid))
+    call = partial(tower, *parts.tower_inputs(tower, grid))
 
     def ours() -> torch.Tensor:
         if unseen:

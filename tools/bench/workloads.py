@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sglang_vl_fastpath.testing.media import data_url, encode_image, join_clips, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clips, mp4_clip, picture
 
 Messages = list[dict[str, Any]]
 

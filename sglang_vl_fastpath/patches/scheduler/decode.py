@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sglang_vl_fastpath.patching.sites import Site
+from sglang_vl_fastpath.patcher.sites import Site
 
 _NOTE = "fastpath_positions"  # on a request's media: what was read from its two tensors
 

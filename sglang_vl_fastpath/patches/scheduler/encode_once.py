@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.patching.applied import AppliedPatch
-from sglang_vl_fastpath.patching.sites import Site
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.sites import Site
 
 _HELD = "fastpath_held_rows"  # in an item's own __dict__, which is neither hashed, copied nor sent
 _PIECES = 8  # in which rows are held, and let go

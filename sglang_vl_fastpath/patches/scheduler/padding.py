@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sglang_vl_fastpath.patching.sites import Site
+from sglang_vl_fastpath.patcher.sites import Site
 
 _TOKEN_FIELDS = {"IMAGE": "im_token_id", "VIDEO": "video_token_id", "AUDIO": "audio_token_id"}
 

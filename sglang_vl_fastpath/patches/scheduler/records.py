@@ -1,5 +1,5 @@
-from sglang_vl_fastpath.patches.catalogue import GLM, QWEN, adapter, inside
-from sglang_vl_fastpath.patching.records import Patch
+from sglang_vl_fastpath.patcher.records import Patch
+from sglang_vl_fastpath.patches.families import GLM, QWEN, adapter, inside
 
 _SCHEDULE = "sglang.srt.managers.mm_schedule"
 _BATCH = "sglang.srt.model_executor.forward_batch_info"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.patching.sites import Site
+from sglang_vl_fastpath.patcher.sites import Site
 
 _ROWS = 4 * 1031  # of a usual image, since the compiler tunes for it, and no tower's width
 _warm: set[tuple[torch.dtype, torch.device]] = set()

@@ -20,7 +20,7 @@ from sglang_vl_fastpath.patches.scheduler.encode_once import _HELD
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase, outcome
 from support.calls import PeakMemory
 

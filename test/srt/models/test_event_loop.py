@@ -11,9 +11,9 @@ from parameterized import parameterized
 
 from sglang_vl_fastpath.media.admission import held_bytes
 from sglang_vl_fastpath.media.frames import Stream
-from sglang_vl_fastpath.patches import grid_limit, media, workers
+from sglang_vl_fastpath.patches.frontend import event_loop, grid_limit, workers
 from sglang_vl_fastpath.testing import parts
-from sglang_vl_fastpath.testing.media import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase
 
 IMAGE = encode_image(picture(200, 150))
@@ -152,7 +152,7 @@ class TestEventLoop(TestCase):
             return {"type": "http.disconnect"}
 
         async def scenario():
-            media._client.set(Request({"type": "http"}, receive))
+            event_loop._client.set(Request({"type": "http"}, receive))
             await self.video(processor)
 
         self.assertRaisesRegex(ValueError, "disconnected", run, scenario())

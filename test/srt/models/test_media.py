@@ -14,12 +14,12 @@ from PIL import Image
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.media import frames as streaming
-from sglang_vl_fastpath.patches import clips as clips_patch
-from sglang_vl_fastpath.patches import pillow
+from sglang_vl_fastpath.media import pillow
+from sglang_vl_fastpath.patches.frontend import clips as clips_patch
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
-from sglang_vl_fastpath.testing.media import encode_image, gif_clip, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, mp4_clip, picture
 from support import TestCase, outcome
 from support.calls import TorchCalls
 

@@ -32,9 +32,9 @@ for family, side in zip(TOWERS, (4, 4, 16, 8)):
             torch.compiler.reset()
             warm_up._warm.clear()
             with parts.setting(setting):
-                tower(*parts.patches_for(tower, [(1, side, side)]))
+                tower(*parts.tower_inputs(tower, [(1, side, side)]))
                 ready = counters["stats"]["unique_graphs"]
-                outputs.append([tower(*parts.patches_for(tower, [grid])) for grid in ((1, 6, 10), (2, 2, 4))])
+                outputs.append([tower(*parts.tower_inputs(tower, [grid])) for grid in ((1, 6, 10), (2, 2, 4))])
                 late.append(counters["stats"]["unique_graphs"] - ready)
         print("LATE", family, *late, all(map(torch.equal, *outputs)))
 """

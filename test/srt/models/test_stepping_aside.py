@@ -63,7 +63,7 @@ class TestSteppingAside(TestCase):
     @parameterized.expand(product(TOWERS, UNCOVERED))
     def test_uncovered(self, family, name):
         tower = build(family)
-        arguments = parts.patches_for(tower, GRID)
+        arguments = parts.tower_inputs(tower, GRID)
         with UNCOVERED[name](tower):
             stock = tower(*arguments)
         with parts.setting("on"), UNCOVERED[name](tower):
@@ -86,7 +86,7 @@ class TestSteppingAside(TestCase):
     @parameterized.expand(TOWERS)
     def test_malformed_grids(self, family):
         tower = build(family)
-        pixels, _ = parts.patches_for(tower, [(1, 4, 6)])
+        pixels, _ = parts.tower_inputs(tower, [(1, 4, 6)])
         rows = (
             [[1, 3, 8]],
             [[1, 4, 4]],

@@ -46,7 +46,7 @@ class TestOutputs(TestCase):
     def test_weights_changed_in_place_between_calls(self, family):
         tower = build(family, torch.float32)
         with parts.setting("on"):
-            arguments = parts.patches_for(tower, GRID)
+            arguments = parts.tower_inputs(tower, GRID)
             tower(*arguments)
             for parameter in tower.parameters():
                 parameter.data.mul_(1 + 0.2 * torch.randn_like(parameter))
@@ -60,8 +60,8 @@ class TestOutputs(TestCase):
         tower = build(family)
         assert_identical(dict(tower.state_dict()), dict(parts.build_tower(family).state_dict()))
         with parts.setting("on"):
-            tower(*(arguments := parts.patches_for(tower, GRID)))
-        assert_identical(arguments, parts.patches_for(tower, GRID))
+            tower(*(arguments := parts.tower_inputs(tower, GRID)))
+        assert_identical(arguments, parts.tower_inputs(tower, GRID))
 
     @parameterized.expand(TOWERS)
     def test_float16_activations_near_overflow(self, family):
@@ -169,7 +169,7 @@ class FirstAttention(Exception):
 
 class TestCounts(TestCase):
     def calls_before_attention(self, tower, grid, setting):
-        arguments = parts.patches_for(tower, grid)
+        arguments = parts.tower_inputs(tower, grid)
         with (
             parts.setting(setting),
             mock.patch.object(tower.blocks[0].attn, "forward", side_effect=FirstAttention),
@@ -190,7 +190,7 @@ class TestCounts(TestCase):
     @parameterized.expand(TOWERS)
     def test_nothing_is_read_back_but_the_hosts_grid(self, family):
         tower = build(family)
-        pixels, grid = parts.patches_for(tower, GRID)
+        pixels, grid = parts.tower_inputs(tower, GRID)
         for block in tower.blocks:
             block.attn.forward = lambda x, **_: x.clone()
 

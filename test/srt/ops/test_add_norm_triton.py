@@ -14,7 +14,7 @@ from support import TestCase, needs_gpu, run_python
 class TestTritonKernel(TestCase):
     def test_in_the_interpreter(self):
         done = run_python(
-            "-m", "sglang_vl_fastpath.testing.triton_check", setting="off", env={"TRITON_INTERPRET": "1"}
+            "-m", "sglang_vl_fastpath.commands.triton_check", setting="off", env={"TRITON_INTERPRET": "1"}
         )
         self.assertEqual(done.returncode, 0, done.stderr)
 
@@ -37,7 +37,7 @@ class TestTritonKernel(TestCase):
 
     @needs_gpu
     def test_on_a_gpu(self):
-        from sglang_vl_fastpath.testing.triton_check import check
+        from sglang_vl_fastpath.commands.triton_check import check
 
         check("cuda")
 

@@ -89,7 +89,7 @@ class TestAddPosEmbed(TestCase):
                 stock = tower.fast_pos_embed_interpolate_from_list(grid)
                 found = ours(x, tower.pos_embed.weight, grid, 48, "bilinear")
             else:
-                frames = parts.patches_for(tower, grid)[1]
+                frames = parts.tower_inputs(tower, grid)[1]
                 stock = tower.embeddings(
                     x, frames.prod(1).tolist(), frames, *reference.coordinates(grid, 2).T
                 )

@@ -1,4 +1,3 @@
-import importlib
 from itertools import product
 from unittest import mock
 
@@ -6,12 +5,12 @@ import torch
 from parameterized import parameterized
 
 from sglang_vl_fastpath import ops
+from sglang_vl_fastpath.ops import pixels as module
 from sglang_vl_fastpath.ops.kernel import Kernel
 from sglang_vl_fastpath.testing import reference
 from sglang_vl_fastpath.testing.compare import assert_identical
 from support import DTYPES, TestCase, needs_sglang, report_times
 
-module = importlib.import_module("sglang_vl_fastpath.ops.patchify")
 TABLE = reference.normalization_table(torch.float32)
 
 

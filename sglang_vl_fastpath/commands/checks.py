@@ -1,0 +1,263 @@
+"""The comparisons with stock that `verify` runs. Each raises AssertionError on a mismatch."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import random
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import resources
+from typing import Any
+
+import torch
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.testing import parts, path, prompts, steps
+from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
+from sglang_vl_fastpath.testing.environment import has_gpu
+from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
+
+_GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
+
+
+class Patched:
+    """`with patched():` runs a block under the user's setting, and notes which patches it used."""
+
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+        self.used: set[str] = set()
+        self.raised = False
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with parts.setting(self.setting):
+            try:
+                yield
+            except Exception:
+                self.raised = True
+                raise
+            finally:
+                self.used |= parts.used()
+
+
+def cu_seqlens(patched: Patched) -> None:
+    from sglang.srt.models import utils
+
+    grid = torch.tensor([*_GRID, (0, 4, 4)])
+    stock = utils.compute_cu_seqlens_from_grid_numpy(grid)
+    with patched():
+        assert_identical(utils.compute_cu_seqlens_from_grid_numpy(grid), stock)
+
+
+def positions(model_types: tuple[str, ...], patched: Patched) -> None:
+    rng = random.Random(0)
+    samples = [prompts.random_prompt(model_type, rng) for model_type in model_types for _ in range(20)]
+    function = prompts.sglang_function(samples[0].function)
+    stock = [function(**prompt.arguments()) for prompt in samples]
+    with patched():
+        assert_identical([function(**prompt.arguments()) for prompt in samples], stock)
+
+
+def tower(family: str, patched: Patched) -> None:
+    def build(dtype: torch.dtype) -> Any:
+        # Two heads of 64, which every GPU back end takes.
+        return parts.build_tower(
+            family, dtype, **{"embed_dim" if family == "qwen2_vl" else "hidden_size": 128}
+        )
+
+    stock = _forward(build(torch.bfloat16))
+    with patched():
+        ours = _forward(build(torch.bfloat16))
+        is_exact = all(patch.kind == "exact" for patch in sglang_vl_fastpath.status() if patch.calls)
+    if is_exact:
+        assert_identical(ours, stock)
+    else:
+        assert_within_rounding(ours, stock, _in_float32(build))
+
+
+def _forward(tower: Any) -> torch.Tensor:
+    return tower(*parts.tower_inputs(tower, _GRID))
+
+
+def _in_float32(build: Callable[..., Any]) -> torch.Tensor:
+    """Stock's plain code, since a GPU's attention and norm kernels take no float32."""
+    parts.start_ranks()
+    parts.publish(mm_attention_backend="sdpa")
+    try:
+        tower = build(torch.float32)
+        for module in tower.modules():
+            if hasattr(module, "forward_native"):
+                module._forward_method = module.forward_native
+        return _forward(tower)
+    finally:
+        parts.publish()
+
+
+def media(family: str, patched: Patched, video: str | None = None) -> None:
+    images = [] if video else [encode_image(picture(500, 333)), encode_image(picture(97, 640), "PNG")]
+    videos = [_clip(video)] if video else []
+
+    def prepare() -> Any:
+        """With the transport that SGLang picks for this card and model."""
+        with contextlib.closing(parts.Processor(family)) as processor:
+            return processor.prepared(images, videos)
+
+    stock = prepare()
+    with patched():
+        assert_identical(prepare(), stock)
+
+
+def _clip(format: str) -> bytes:
+    """A GPU decodes H.264 itself, and leaves GIF to the CPU."""
+    if format == "GIF":
+        return gif_clip(200, 120, 11)
+    return resources.files(__package__).joinpath("clip.mp4").read_bytes()  # writing one would need PyAV
+
+
+def shared_memory(patched: Patched) -> None:
+    from sglang.srt.managers.mm_utils import ShmPointerMMData
+
+    def send(features: torch.Tensor) -> Any:
+        sent = ShmPointerMMData(features, precomputed_hash=7)
+        return sorted(vars(sent)), pickle.loads(pickle.dumps(sent)).materialize()
+
+    features = torch.randn(1001, 1176).bfloat16()[1:]
+    stock = send(features)
+    with patched():
+        assert_identical(send(features), stock)
+
+
+def grid_limit(patched: Patched) -> None:
+    huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]]}
+    with patched(), contextlib.closing(parts.Processor("qwen2_vl")) as processor:
+        if any(patch[:2] == ("grid_limit", "applied") for patch in sglang_vl_fastpath.status()):
+            with contextlib.suppress(ValueError):
+                asyncio.run(processor.process(FAMILIES["qwen2_vl"].prompt(1), [huge]))
+                raise AssertionError("a huge grid was accepted")
+
+
+def disconnect(family: str, patched: Patched) -> None:
+    """A video whose client has gone must be dropped, and SGLang must still hear of its request."""
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.managers.tokenizer_manager import DisaggregationMode, TokenizerManager
+    from starlette.requests import Request
+
+    async def gone() -> dict[str, str]:
+        return {"type": "http.disconnect"}
+
+    async def serve(processor: parts.Processor) -> None:
+        manager = TokenizerManager.__new__(TokenizerManager)
+        vars(manager).update(rid_to_state={}, enable_trace=False, disaggregation_mode=DisaggregationMode.NULL)
+        request = GenerateReqInput(text="hello", rid="first")
+        request.normalize_batch_and_arguments()
+        manager._init_req_state(request, Request({"type": "http", "headers": []}, gone))
+        assert_identical(list(manager.rid_to_state), ["first"])
+        try:
+            await processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")])
+        except ValueError as error:
+            assert_identical("client disconnected" in str(error), True, f"that {error!r} names the cause")
+        else:
+            raise AssertionError("a video was prepared for a client that had gone")
+
+    needed = {"disconnects", "glm_media" if FAMILIES[family].is_glm else "qwen_media"}
+    with patched(), contextlib.closing(parts.Processor(family)) as processor:
+        if needed <= {patch.name for patch in sglang_vl_fastpath.status() if patch.state == "applied"}:
+            asyncio.run(serve(processor))
+
+
+def chunked_prefill(family: str, patched: Patched) -> None:
+    """Against stock with a cache that holds the video, where ours has none."""
+    parts.start_ranks()
+    from sglang.srt.managers import mm_schedule, scheduler  # noqa: F401 (encode_once arrives with it)
+
+    def prefill(cache_bytes: int) -> list[torch.Tensor]:
+        mm_schedule.init_mm_embedding_cache(cache_bytes)
+        with contextlib.closing(parts.Processor(family)) as processor:
+            model = path.build_model(processor)
+            model.visual.register_forward_hook(lambda _, args, out: _ramp(out))
+            output = asyncio.run(processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")]))
+            ids, inputs = path.deliver(processor, output)
+            return [path.embed(model, (ids, inputs, start, start + 90)) for start in range(0, len(ids), 90)]
+
+    stock = prefill(1 << 30)
+    with patched():
+        assert_identical(prefill(0), stock)
+
+
+def _ramp(rows: torch.Tensor) -> torch.Tensor:
+    """Rows that differ from each other, and that no rounding in the tower can change."""
+    return torch.arange(rows.numel(), device=rows.device).view(rows.shape).remainder(251).to(rows.dtype)
+
+
+def decode_positions(patched: Patched) -> None:
+    parts.start_ranks()
+    step = steps.decode_step(steps.decoding_requests(33, random.Random(0)), "cuda" if has_gpu() else "cpu")
+    stock = step()
+    with patched():
+        assert_identical(step(), stock)
+
+
+def padding(patched: Patched) -> None:
+    from sglang.srt.managers import mm_utils
+
+    prompt = steps.prompt_to_pad([("IMAGE", 1, 50), ("VIDEO", 7, 33)])
+    stock = mm_utils.pad_mm_tokens(*prompt)
+    with patched():
+        assert_identical(mm_utils.pad_mm_tokens(*prompt), stock)
+
+
+def warm_up(patched: Patched) -> None:
+    parts.start_ranks()
+    from sglang.srt.layers.rotary_embedding import utils
+
+    device = "cuda" if has_gpu() else "cpu"
+    q, k = torch.randn(2, 16, 16, 80, dtype=torch.float16, device=device)  # the towers' checks use bfloat16
+    cos, sin = torch.randn(2, 16, 80, dtype=torch.float16, device=device)
+    with patched():
+        ours = utils.apply_rotary_pos_emb_native(q, k, cos, sin)
+    torch.compiler.reset()
+    assert_identical(ours, utils.apply_rotary_pos_emb_native(q, k, cos, sin))
+
+
+def interpreted_triton(patched: Patched) -> None:
+    """With no GPU the towers never reach the Triton kernel, so run it in Triton's interpreter."""
+    with patched():
+        is_selected = any(
+            patch.name == "triton" and patch.state != "off" for patch in sglang_vl_fastpath.status()
+        )
+    if is_selected and not has_gpu():
+        import triton  # noqa: F401 (its absence is no mismatch)
+
+        command = [sys.executable, "-m", "sglang_vl_fastpath.commands.triton_check"]
+        done = subprocess.run(
+            command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+        )
+        patched.used.add("triton")
+        if done.returncode:
+            raise AssertionError(done.stderr.strip().rpartition("\n")[2])
+
+
+CHECKS: dict[str, Callable[[Patched], None]] = {
+    "cu_seqlens": cu_seqlens,
+    "Qwen's positions": partial(positions, prompts.MODEL_TYPES[:-1]),
+    "GLM's positions": partial(positions, ("glm4v",)),
+    **{f"the {family} tower": partial(tower, family) for family in TOWERS},
+    **{f"{family} images": partial(media, family) for family in TOWERS[1:]},
+    **{
+        f"{family} video as {format}": partial(media, family, video=format)
+        for family in TOWERS[1:]
+        for format in ("GIF", "H.264")
+    },
+    "shared memory": shared_memory,
+    "the grid limit": grid_limit,
+    **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},
+    "chunked prefill": partial(chunked_prefill, "qwen3_vl"),
+    "decode positions": decode_positions,
+    "padding": padding,
+    "the warm-up": warm_up,
+    "the Triton kernel in its interpreter": interpreted_triton,
+}

@@ -1,0 +1,86 @@
+"""Runs the selected patches against the installed stock code, and reports on each.
+
+Exits with 1 on a mismatch, and with 2 if nothing could be checked.
+"""
+
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+
+import torch
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.commands import checks
+from sglang_vl_fastpath.patcher.log import logger
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.environment import has_gpu
+
+
+class _Reasons(logging.Handler):
+    """Keeps why a patch stepped aside, to explain why it was not checked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_patch: dict[str, str] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        name, found, reason = record.getMessage().partition(" leaves a call to stock's code: ")
+        if found:
+            self.by_patch[name] = reason
+
+
+def _run(check: Callable[[checks.Patched], None], setting: str) -> tuple[set[str], str | None]:
+    """The patches that the check exercised, and how they failed, if they did."""
+    patched = checks.Patched(setting)
+    try:
+        check(patched)
+    except AssertionError as mismatch:
+        return patched.used, str(mismatch)
+    except Exception as error:
+        if patched.raised:
+            traceback.print_exc()
+            return patched.used, f"the patched code raised {error!r}"
+        print(f"  cannot run here: {error!r}"[:400], file=sys.stderr)
+        return set(), None
+    return patched.used, None
+
+
+@torch.no_grad()
+def main(setting: str) -> int:
+    warnings.simplefilter("ignore")
+    logging.getLogger("sglang").setLevel(logging.ERROR)
+    logger.handlers[0].setLevel(logging.ERROR)
+    logger.addHandler(reasons := _Reasons())
+    parts.prepare_imports()
+    with parts.setting(setting):
+        forecast = sglang_vl_fastpath._engine.forecast()
+    applying = {patch.name for patch in forecast if patch.state == "applies"}
+
+    outcomes: dict[str, str] = {}
+    failed = False
+    for name, check in checks.CHECKS.items() if applying else ():
+        print(f"checking {name}", file=sys.stderr, flush=True)
+        used, failure = _run(check, setting)
+        for patch in used:
+            if failure or patch not in outcomes:
+                outcomes[patch] = f"MISMATCH in {name}: {failure}" if failure else "ok"
+        if failure:
+            failed = True
+            print(f"  MISMATCH: {failure}", file=sys.stderr)
+
+    print(f"\ndevice: {torch.cuda.get_device_name() if has_gpu() else 'CPU'}")
+    for row in forecast:
+        unchecked = f"not checked: {reasons.by_patch.get(row.name, 'it did not run on this machine')}"
+        fallback = unchecked if row.name in applying else f"{row.state}: {row.reason}"
+        print(f"{row.name:22}{outcomes.get(row.name, fallback)}")
+    if failed:
+        print("\nA patch differs from stock. Switch it off with SGLANG_VL_FASTPATH=on,-NAME and report it.")
+        return 1
+    print(f"\n{len(outcomes)} patches agree with stock." if outcomes else "\nNothing could be checked.")
+    return 0 if outcomes else 2
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

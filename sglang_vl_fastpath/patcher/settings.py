@@ -1,0 +1,42 @@
+"""Reads the one setting, `MODE[,+NAME][,-NAME]`."""
+
+from collections.abc import Sequence
+
+from sglang_vl_fastpath.patcher.records import Patch
+
+VARIABLE = "SGLANG_VL_FASTPATH"
+_MODES = {"on": "on", "1": "on", "true": "on", "exact": "exact", "off": "off", "0": "off", "false": "off"}
+
+
+def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
+    """The patches that `setting` leaves off, each with the reason."""
+    mode, switches = parse(setting, [patch.name for patch in patches])
+    off = {}
+    for patch in patches:
+        if patch.name in switches:
+            if not switches[patch.name]:
+                off[patch.name] = f"switched off with -{patch.name}"
+        elif mode == "off" or (mode == "exact" and patch.kind != "exact"):
+            off[patch.name] = f"the mode is {mode}"
+        elif not patch.default:
+            off[patch.name] = f"opt in with +{patch.name}"
+        if patch.name not in off and patch.needs in off:
+            off[patch.name] = f"needs {patch.needs}, which is off"
+    return off
+
+
+def parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
+    modes, switches = set(), {}
+    for word in filter(None, ("".join(part.lower().split()) for part in setting.split(","))):
+        if word in _MODES:
+            modes.add(_MODES[word])
+        elif word[0] in "+-" and word[1:] in names:
+            switches[word[1:]] = word[0] == "+"
+        else:
+            raise ValueError(
+                f"{VARIABLE}: unknown word {word!r}. The modes are on, exact and off (or 1, 0, true, false). "
+                f"+NAME and -NAME switch one of these patches: {', '.join(names)}."
+            )
+    if len(modes) > 1:
+        raise ValueError(f"{VARIABLE}: give one mode, not {' and '.join(sorted(modes))}.")
+    return (modes.pop() if modes else "on"), switches

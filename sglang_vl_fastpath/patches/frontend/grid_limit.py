@@ -1,0 +1,38 @@
+"""Refuses absurd grids in the HTTP process. Clients can send their own with preprocessed input."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from sglang_vl_fastpath.patcher.sites import Site
+
+MAX_SIDE = 1 << 16
+MAX_PATCHES = 1 << 24  # four million tokens
+_PROCESSORS = {"QwenVLImageProcessor", "Glm4vImageProcessor"}
+
+
+async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(base.__name__ in _PROCESSORS for base in type(self).__mro__):
+        site.patch.ran()
+        media = [*args[2:4], kwargs.get("image_data"), kwargs.get("video_data")]
+        items = [item for some in media if isinstance(some, list) for item in some if isinstance(item, dict)]
+        grids = [item.get(key) for item in items for key in ("image_grid_thw", "video_grid_thw")]
+        check_total(sum(_patches(grid) for grid in grids if grid is not None))
+    return await site.original(self, *args, **kwargs)
+
+
+def check_total(patches: int) -> None:
+    if patches > MAX_PATCHES:
+        raise ValueError(f"The request's grids hold {patches} patches; the limit is {MAX_PATCHES}.")
+
+
+def _patches(grid: Any) -> int:
+    try:
+        rows = np.array(grid.tolist() if isinstance(grid, torch.Tensor) else grid, np.float64).reshape(-1, 3)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("A grid must be a list of (t, h, w) rows of integers.") from None
+    if not ((rows >= 0) & (rows <= MAX_SIDE)).all():
+        raise ValueError(f"Each entry of a grid must be between 0 and {MAX_SIDE}.")
+    # An empty frame still costs a row here and there, so it counts as a patch.
+    return int(rows.clip(min=1).prod(axis=1).sum())

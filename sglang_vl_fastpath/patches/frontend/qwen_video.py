@@ -1,0 +1,62 @@
+"""Qwen's video decoding and first resize: off the event loop, and streamed on a CPU."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.functional import resize
+
+from sglang_vl_fastpath.media.frames import copy_frame
+from sglang_vl_fastpath.ops.pixels import allocate
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream, on_gpu
+from sglang_vl_fastpath.patches.frontend.workers import current_job
+
+_UNCOUNTED_CLIPS = 2  # at once, if they are not admitted, or held whole. Stock decodes one at a time
+_MOST_PIXELS_A_RESIZE = 16 << 20
+
+
+async def preprocess_video(site: Site, vr: Any, *args: Any, **kwargs: Any) -> Any:
+    job = current_job.get()
+    if not hasattr(vr, "get_frames_as_tensor") or (on_gpu(vr) and job is None):
+        return await site.original(vr, *args, **kwargs)
+
+    def stock(reader: Any) -> Any:
+        return asyncio.run(site.original(reader, *args, **kwargs))  # it is async in name only
+
+    if job is not None and on_gpu(vr):  # all video work on the GPU shares the processor's thread
+        return await job.run(lambda processor: stock(vr))
+    work, at_once = functools.partial(stock, vr), _UNCOUNTED_CLIPS
+    if (streaming := site.patch.sibling("qwen_video_stream")) and can_stream(vr):
+        streaming.ran()
+        work = functools.partial(_stream, stock, Clip(vr))
+        at_once = job.workers.decodes_at_once if job else at_once
+    return await asyncio.wrap_future(_pool(at_once).submit(copy_context().run, work))
+
+
+@functools.cache
+def _pool(size: int) -> Executor:
+    """Apart from SGLang's loader threads, so that an image need not wait behind videos."""
+    return ThreadPoolExecutor(size, thread_name_prefix="fastpath-video")
+
+
+def _stream(stock: Callable[[Any], Any], clip: Clip) -> tuple[torch.Tensor, Any]:
+    planned, metadata = stock(clip.dry_reader())
+    count, channels, height, width = planned.shape
+
+    def transform(frames: list[torch.Tensor]) -> torch.Tensor:
+        planes = np.empty((len(frames), channels, *frames[0].shape[:2]), np.uint8)
+        for target, frame in zip(planes, frames):
+            copy_frame(target, frame.numpy().transpose(2, 0, 1))
+        return resize(torch.from_numpy(planes), [height, width], interpolation=InterpolationMode.BILINEAR)
+
+    # Each step of this float resize wakes every OpenMP thread, so more threads get more frames at a time.
+    batch = max(min(torch.get_num_threads() // 2, _MOST_PIXELS_A_RESIZE // clip.frame_pixels), 1)
+    out = allocate((count, height, width, channels), planned.dtype).permute(0, 3, 1, 2)
+    return clip.fill(out, transform, batch), metadata

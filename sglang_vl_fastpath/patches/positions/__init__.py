@@ -1,0 +1,1 @@
+"""Patches of cu_seqlens and M-RoPE."""

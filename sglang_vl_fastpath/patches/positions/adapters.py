@@ -1,0 +1,73 @@
+"""Adapters for cu_seqlens and M-RoPE."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sglang_vl_fastpath import ops
+from sglang_vl_fastpath.ops.mrope import QWEN_MODEL_TYPES
+from sglang_vl_fastpath.ops.spans import Span, block, positions_from_spans
+from sglang_vl_fastpath.patcher.sites import Site
+
+
+def cu_seqlens(site: Site, grid_thw: Any) -> torch.Tensor:
+    site.patch.ran()
+    return ops.compute_cu_seqlens_from_grid_numpy(grid_thw)
+
+
+def get_rope_index(site: Site, *args: Any, **kwargs: Any) -> Any:
+    return _regular_or_stock(site, ops.get_rope_index, args, kwargs)
+
+
+def get_rope_index_glm4v(site: Site, *args: Any, **kwargs: Any) -> Any:
+    return _regular_or_stock(site, ops.get_rope_index_glm4v, args, kwargs)
+
+
+def _regular_or_stock(site: Site, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        result = op(*args, **kwargs)
+    except ops.IrregularPrompt as irregular:  # raised while reading the input; nothing is written to
+        site.patch.step_aside(str(irregular))
+    else:
+        site.patch.ran()
+        return result
+    return site.original(*args, **kwargs)
+
+
+def image_only_positions(
+    site: Site, self: Any, input_len: int, mm_items: Any, dtype: Any, device: Any
+) -> Any:
+    """Qwen3's shortcut, which knows each image's span and so need not search the prompt."""
+    covered = (
+        self.model_type in QWEN_MODEL_TYPES and self.model_type.startswith("qwen3") and dtype == torch.long
+    )
+    spans = _image_spans(mm_items, self._spatial_merge_size, input_len) if covered else None
+    if spans is None:
+        return site.original(self, input_len, mm_items, dtype, device)
+    site.patch.ran()
+    positions, end = positions_from_spans(input_len, spans)
+    return torch.from_numpy(positions[:, None]).to(device), torch.full((1, 1), end - input_len, device=device)
+
+
+def _image_spans(items: Any, merge: int, length: int) -> list[Span] | None:
+    """None unless every item is one image, in order, whose span fits its grid."""
+    spans, cursor = [], 0
+    for item in items:
+        grid = item.model_specific_data.get("image_grid_thw")
+        if not (item.is_image() and isinstance(grid, torch.Tensor) and grid.shape == (1, 3)):
+            return None
+        if grid.dtype != torch.long or not item.offsets or len(item.offsets) != 1:
+            return None
+        [(start, last)], [(t, h, w)] = item.offsets, grid.tolist()
+        shape = (t, h // merge, w // merge)
+        if (
+            min(shape) < 1
+            or start < cursor
+            or last >= length
+            or shape[0] * shape[1] * shape[2] != last + 1 - start
+        ):
+            return None
+        cursor = last + 1
+        spans.append((start, cursor, iter([block(*shape)])))
+    return spans or None

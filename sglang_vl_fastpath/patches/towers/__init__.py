@@ -1,0 +1,1 @@
+"""Patches of the vision towers: the shared adapter, and a file for each family."""

@@ -1,0 +1,36 @@
+import unittest
+
+from parameterized import parameterized
+
+from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patches import PATCHES
+
+ALL = {patch.name for patch in PATCHES}
+EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
+DEFAULT = ALL - {"triton"}
+
+
+class TestSettings(unittest.TestCase):
+    @parameterized.expand(
+        [
+            *((setting, DEFAULT) for setting in ("", "on", "1", " TRUE ", "on,")),
+            *((setting, set()) for setting in ("off", "0", "False")),
+            ("Exact", EXACT),
+            ("on, + Triton", ALL),
+            ("+triton", ALL),
+            ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
+            ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
+            ("off,+cu_seqlens", {"cu_seqlens"}),
+            ("on,-glm4v_layout", DEFAULT - {"glm4v_layout", "glm4v_norm", "glm4v_pos_embed"}),
+        ]
+    )
+    def test_selection(self, setting, expected):
+        self.assertEqual(ALL - switched_off(setting, PATCHES).keys(), expected)
+
+    @parameterized.expand(["fast", "on,+nothing", "on,triton", "on,-", "on;+triton"])
+    def test_an_unknown_word_lists_the_valid_ones(self, setting):
+        with self.assertRaisesRegex(ValueError, "on, exact and off.*cu_seqlens, qwen_mrope"):
+            switched_off(setting, PATCHES)
+
+    def test_two_modes(self):
+        self.assertRaisesRegex(ValueError, "one mode", switched_off, "on,exact", PATCHES)
