@@ -1,33 +1,56 @@
 """Ways to run a norm module with the residual add fused in. The module keeps its parameters and names."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from sglang_vl_fastpath.ops.add_norm import add_layer_norm, add_rms_norm, kernel_for
 from sglang_vl_fastpath.ops.kernel import Kernel
 
+
+class Norm(Protocol):
+    """torch's LayerNorm or RMSNorm, or SGLang's RMSNorm."""
+
+    def __call__(self, *tensors: torch.Tensor) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+
+
 # (norm, x, residual) -> (norm(x + residual), x + residual). With a residual, it may overwrite both.
-AddNorm = Callable[[Any, torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
+AddNorm = Callable[[Norm, torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
 
 
 def with_our_kernel(
-    norm: Any, x: torch.Tensor, residual: torch.Tensor | None
+    norm: Norm, x: torch.Tensor, residual: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if isinstance(norm, nn.LayerNorm):
         return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
-    return add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
+    eps = (
+        norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+    )  # SGLang's name, or torch's
+    return add_rms_norm(x, residual, norm.weight, eps)
+
+
+def with_plain_torch(
+    norm: Norm, x: torch.Tensor, residual: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For torch's own norms. It overwrites nothing, and has a gradient."""
+    total = x if residual is None else x + residual
+    shape, weight = norm.normalized_shape, norm.weight.to(total.dtype)
+    if isinstance(norm, nn.LayerNorm):
+        return F.layer_norm(total, shape, weight, norm.bias.to(total.dtype), norm.eps), total
+    return F.rms_norm(total, shape, weight, norm.eps), total
 
 
 def with_its_own_kernel(
-    norm: Any, x: torch.Tensor, residual: torch.Tensor | None
+    norm: Norm, x: torch.Tensor, residual: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For SGLang's RMSNorm, which takes a residual."""
     return (norm(x), x) if residual is None else norm(x, residual)
 
 
-def our_kernel_for(norm: Any) -> tuple[Kernel, tuple[Hashable, ...]]:
+def our_kernel_for(norm: Norm) -> tuple[Kernel, tuple[Hashable, ...]]:
     centred = isinstance(norm, nn.LayerNorm)
     return kernel_for(norm.weight, centred, centred and norm.bias is not None)

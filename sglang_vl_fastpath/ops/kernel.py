@@ -54,14 +54,14 @@ def claim_outputs(written: Mapping[str, torch.Tensor], read: Mapping[str, torch.
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} needs a gradient, and this op has none. Call it under torch.no_grad()")
         for other_name, other in named[: min(place, len(written))]:
-            if _overlap(tensor, other):
+            if overlap(tensor, other):
                 raise ValueError(f"{other_name} and {name} must not share memory")
     for tensor in written.values():
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     first, second = a.data_ptr(), b.data_ptr()
     return first < second + _extent(b) and second < first + _extent(a)
 

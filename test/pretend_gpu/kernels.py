@@ -1,5 +1,6 @@
 """Stand-ins for the towers' kernels. Each checks what the real one demands of its arguments."""
 
+import importlib
 from itertools import pairwise
 
 import torch
@@ -62,6 +63,8 @@ def silu_and_mul(x):
 
 
 def install():
+    importlib.import_module("sgl_kernel").fused_add_rmsnorm = kernel(fused_add_rmsnorm)
+
     @when_imported("sglang.srt.layers.layernorm")
     def _(module):
         module.rmsnorm, module._jit_rmsnorm = kernel(rmsnorm), kernel(rmsnorm_into)

@@ -21,7 +21,7 @@ class TestCards(unittest.TestCase):
         self.assertRegex(done.stdout, r"\n\d+ passed(?!.*skipped)")
 
     def test_h100(self):
-        self.check("h100")
+        self.check("h100", TESTS / "srt/ops/test_fused_norms.py")
 
     @pytest.mark.slow
     def test_b200(self):
