@@ -13,10 +13,12 @@ MARK = "<!-- tools/patch_table.py writes the rest of this page -->\n"
 
 
 def row(patch: Patch) -> list[str]:
-    names = dict.fromkeys(target.partition(":")[2] for target in patch.replaces or patch.takes_over)
+    names = dict.fromkeys(
+        target.partition(":")[2] for target in {**patch.replaces, **patch.wraps} or patch.takes_over
+    )
     why = (
         patch.why
-        + (f" Needs `{patch.needs}`." if patch.needs else "")
+        + (f" Needs `{'` or `'.join(patch.needs)}`." if patch.needs else "")
         + ("" if patch.default else " Opt-in.")
     )
     targets = "<br>".join(f"`{name}`" for name in names)

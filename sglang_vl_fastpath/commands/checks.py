@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
 from sglang_vl_fastpath.testing.environment import has_gpu
@@ -30,6 +31,7 @@ class Patched:
     def __init__(self, setting: str) -> None:
         self.setting = setting
         self.used: set[str] = set()
+        self.reasons: dict[str, str] = {}  # for which each patch last left a call to stock
         self.raised = False
 
     @contextlib.contextmanager
@@ -42,6 +44,9 @@ class Patched:
                 raise
             finally:
                 self.used |= parts.used()
+                for record in PATCHES:
+                    if (patch := sglang_vl_fastpath._engine.applied(record.name)) and patch.left_to_stock:
+                        self.reasons[record.name] = list(patch.left_to_stock)[-1]
 
 
 def cu_seqlens(patched: Patched) -> None:
@@ -65,9 +70,7 @@ def positions(model_types: tuple[str, ...], patched: Patched) -> None:
 def tower(family: str, patched: Patched) -> None:
     def build(dtype: torch.dtype) -> Any:
         # Two heads of 64, which every GPU back end takes.
-        return parts.build_tower(
-            family, dtype, **{"embed_dim" if family == "qwen2_vl" else "hidden_size": 128}
-        )
+        return parts.build_tower(family, dtype, **{FAMILIES[family].width_key: 128})
 
     stock = _forward(build(torch.bfloat16))
     with patched():
@@ -163,7 +166,7 @@ def disconnect(family: str, patched: Patched) -> None:
         else:
             raise AssertionError("a video was prepared for a client that had gone")
 
-    needed = {"disconnects", "glm_media" if FAMILIES[family].is_glm else "qwen_media"}
+    needed = {"disconnects", f"{FAMILIES[family].processor.prefix}_media"}
     with patched(), contextlib.closing(parts.Processor(family)) as processor:
         if needed <= {patch.name for patch in sglang_vl_fastpath.status() if patch.state == "applied"}:
             asyncio.run(serve(processor))

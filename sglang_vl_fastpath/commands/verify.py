@@ -18,22 +18,8 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 
 
-class _Reasons(logging.Handler):
-    """Keeps why a patch stepped aside, to explain why it was not checked."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.by_patch: dict[str, str] = {}
-
-    def emit(self, record: logging.LogRecord) -> None:
-        name, found, reason = record.getMessage().partition(" leaves a call to stock's code: ")
-        if found:
-            self.by_patch[name] = reason
-
-
-def _run(check: Callable[[checks.Patched], None], setting: str) -> tuple[set[str], str | None]:
+def _run(check: Callable[[checks.Patched], None], patched: checks.Patched) -> tuple[set[str], str | None]:
     """The patches that the check exercised, and how they failed, if they did."""
-    patched = checks.Patched(setting)
     try:
         check(patched)
     except AssertionError as mismatch:
@@ -52,17 +38,18 @@ def main(setting: str) -> int:
     warnings.simplefilter("ignore")
     logging.getLogger("sglang").setLevel(logging.ERROR)
     logger.handlers[0].setLevel(logging.ERROR)
-    logger.addHandler(reasons := _Reasons())
     parts.prepare_imports()
     with parts.setting(setting):
         forecast = sglang_vl_fastpath._engine.forecast()
     applying = {patch.name for patch in forecast if patch.state == "applies"}
 
     outcomes: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     failed = False
     for name, check in checks.CHECKS.items() if applying else ():
         print(f"checking {name}", file=sys.stderr, flush=True)
-        used, failure = _run(check, setting)
+        used, failure = _run(check, patched := checks.Patched(setting))
+        reasons |= patched.reasons
         for patch in used:
             if failure or patch not in outcomes:
                 outcomes[patch] = f"MISMATCH in {name}: {failure}" if failure else "ok"
@@ -72,7 +59,7 @@ def main(setting: str) -> int:
 
     print(f"\ndevice: {torch.cuda.get_device_name() if has_gpu() else 'CPU'}")
     for row in forecast:
-        unchecked = f"not checked: {reasons.by_patch.get(row.name, 'it did not run on this machine')}"
+        unchecked = f"not checked: {reasons.get(row.name, 'it did not run on this machine')}"
         fallback = unchecked if row.name in applying else f"{row.state}: {row.reason}"
         print(f"{row.name:22}{outcomes.get(row.name, fallback)}")
     if failed:

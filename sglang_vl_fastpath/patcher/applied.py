@@ -1,73 +1,41 @@
-"""A patch at run time: its sites, and what its adapters ask and tell it."""
+"""A patch at run time: what its adapters ask and tell it."""
 
-import importlib
 import pkgutil
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from typing import Any, Protocol
 
-from sglang_vl_fastpath.patcher import children, source
+from sglang_vl_fastpath.patcher import children, live
 from sglang_vl_fastpath.patcher.log import logger
-from sglang_vl_fastpath.patcher.matching import Mismatch
-from sglang_vl_fastpath.patcher.records import Patch, module_of, package_of
-from sglang_vl_fastpath.patcher.sites import Site, beneath_ours, is_as_defined, locate
+from sglang_vl_fastpath.patcher.records import Patch
 
-if TYPE_CHECKING:
-    from sglang_vl_fastpath.patcher.engine import Engine
+_MOST_REASONS = 32
+
+
+class Registry(Protocol):
+    """What a patch needs to know about the others."""
+
+    setting: str
+
+    def record(self, name: str) -> Patch: ...
+    def in_force(self, name: str) -> "AppliedPatch | None": ...
+    def is_named(self, name: str) -> bool: ...
 
 
 class AppliedPatch:
-    def __init__(
-        self, record: Patch, engine: "Engine", folders: Mapping[str, Any], releases: dict[str, str]
-    ) -> None:
-        """Check and prepare everything, and change nothing: a patch goes in whole or not at all."""
+    def __init__(self, record: Patch, registry: Registry, traits: dict[str, bool]) -> None:
         self.record = record
-        self.releases = releases  # package -> the newest recorded release with the same code
+        self.traits = traits  # only those that the record declares
+        self.subject: Any = record.subject and pkgutil.resolve_name(record.subject)
         self.installed = False
         self.calls = 0
-        self._engine = engine
-        self._reasons: set[str] = set()
-        self._taken_over: list[tuple[Any, str, Any]] = []
-        self._sites: list[Site] = []
-        self.subject: Any = record.subject and pkgutil.resolve_name(record.subject)
-        for target in (*record.replaces, *record.takes_over):
-            folder = folders[package_of(target)]
-            if file := source.module_file(folder, module_of(target)):
-                self._prepare(target, folder, file)
-
-    def _prepare(self, target: str, folder: Path, file: Path) -> None:
-        importlib.import_module(module_of(target))
-        owner, name = locate(target)
-        defined = source.summary(folder, target)
-        is_at_home = isinstance(owner, type) and owner.__module__ == module_of(target)
-        if defined is None and not (is_at_home and hasattr(owner, name)):
-            return  # this release has no such function
-        value = beneath_ours(owner, name)
-        qualified_name = target.partition(":")[2]
-        if not (is_as_defined(value, file, qualified_name, defined.decorators) if defined else value is None):
-            raise Mismatch(
-                f"someone else has already patched {qualified_name}. "
-                "Import sglang_vl_fastpath before that code runs"
-            )
-        if target in self.record.replaces:
-            self._sites.append(Site(self, owner, name, pkgutil.resolve_name(self.record.replaces[target])))
-        else:
-            self._taken_over.append((owner, name, value))
-
-    def install(self) -> None:
-        for site in self._sites:
-            site.install()
-        self.installed = True
-
-    def remove(self) -> None:
-        self.installed = False
-        for site in reversed(self._sites):
-            site.remove()
+        self.left_to_stock: Counter[str] = Counter()  # calls, by the reason
+        self.unhooked: list[tuple[Any, str, Any]] = []  # owner, name and value of the code that it skips
+        self._registry = registry
 
     def ready(self) -> bool:
         """Whether the fast path may run, or would bypass a hook that someone has added since."""
-        for owner, name, value in self._taken_over:
-            if vars(owner).get(name) is not value and beneath_ours(owner, name) is not value:
+        for owner, name, value in self.unhooked:
+            if vars(owner).get(name) is not value and live.beneath_ours(owner, name) is not value:
                 self.step_aside(f"someone else has hooked {owner.__name__}.{name}")
                 return False
         return True
@@ -75,16 +43,18 @@ class AppliedPatch:
     @property
     def is_named(self) -> bool:
         """Whether the operator asked for it with `+`."""
-        return self._engine.is_named(self.record.name)
+        return self._registry.is_named(self.record.name)
 
     @property
     def is_inherited(self) -> bool:
         """Whether the setting came from the process that started this one, as for its other children."""
-        return children.inherited == self._engine.setting
+        return children.inherited == self._registry.setting
 
     def sibling(self, name: str) -> "AppliedPatch | None":
-        """Another patch, if it is in force."""
-        return self._engine.in_force(name)
+        """Another patch, if it is in force. One of the two records must declare the dependency."""
+        if name not in self.record.uses and self.record.name not in self._registry.record(name).needs:
+            raise KeyError(f"{self.record.name} does not declare that it uses {name}")
+        return self._registry.in_force(name)
 
     def ran(self) -> None:
         if not self.calls:
@@ -93,12 +63,16 @@ class AppliedPatch:
 
     def step_aside(self, reason: str) -> None:
         """Say, once for each reason, that stock's code serves a call."""
-        if reason not in self._reasons and len(self._reasons) < 32:
-            self._reasons.add(reason)
+        if self._is_new(reason):
             logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
 
     def warn(self, reason: str) -> None:
-        """Say that stock's code serves every call, although the patch is in place."""
-        if reason not in self._reasons:
-            self._reasons.add(reason)
+        """Say, once, that stock's code serves every call, although the patch is in place."""
+        if self._is_new(reason):
             logger.warning("%s is not used: %s.", self.record.name, reason)
+
+    def _is_new(self, reason: str) -> bool:
+        if reason not in self.left_to_stock and len(self.left_to_stock) >= _MOST_REASONS:
+            return False
+        self.left_to_stock[reason] += 1
+        return self.left_to_stock[reason] == 1

@@ -3,16 +3,18 @@
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from sglang_vl_fastpath.patcher.imports import after_import
 from sglang_vl_fastpath.patcher.log import logger
-from sglang_vl_fastpath.patcher.records import Patch, package_of
+from sglang_vl_fastpath.patcher.records import Patch, check_dependencies, package_of
 from sglang_vl_fastpath.patcher.settings import parse, switched_off
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # loaded with the first patch, since importing the package must be quick
     from sglang_vl_fastpath.patcher.applied import AppliedPatch
+    from sglang_vl_fastpath.patcher.installation import Installation
+    from sglang_vl_fastpath.patcher.matching import Folders
 
 
 class Status(NamedTuple):
@@ -28,13 +30,15 @@ class Engine:
     """`why_exact` gives a reason to hold back the `rounding` patches at this moment, or None."""
 
     def __init__(self, patches: Sequence[Patch], digests: str, why_exact: Callable[[], str | None]) -> None:
+        check_dependencies(patches)
         self._patches = patches
+        self._records = {patch.name: patch for patch in patches}
         self._digests = digests
         self._why_exact = why_exact
         self._lock = threading.RLock()
         self.setting = "off"
         self._off = switched_off(self.setting, patches)
-        self._applied: dict[str, AppliedPatch] = {}
+        self._applied: dict[str, Installation] = {}
         self._skipped: dict[str, str] = {}
         self._awaited: set[str] = set()
 
@@ -53,18 +57,24 @@ class Engine:
                 self._applied.popitem()[1].remove()
             self._skipped.clear()
             self._skip_unreachable()
-        for module in dict.fromkeys(module for patch in self._pending() for module in patch.modules):
+        for module in dict.fromkeys(patch.module for patch in self._pending()):
             self._await(module)
 
+    def record(self, name: str) -> Patch:
+        return self._records[name]
+
+    def applied(self, name: str) -> "AppliedPatch | None":
+        return self._applied[name].patch if name in self._applied else None
+
     def in_force(self, name: str) -> "AppliedPatch | None":
-        patch = self._applied.get(name)
+        patch = self.applied(name)
         if patch and patch.record.kind == "rounding" and (reason := self._why_exact()):
             patch.step_aside(reason)
             return None
         return patch if patch and patch.ready() else None
 
     def is_named(self, name: str) -> bool:
-        return parse(self.setting, [patch.name for patch in self._patches])[1].get(name, False)
+        return parse(self.setting, list(self._records))[1].get(name, False)
 
     def status(self) -> list[Status]:
         return [self._status(patch, *self._state(patch)) for patch in self._patches]
@@ -78,7 +88,7 @@ class Engine:
             state, reason = self._state(patch)
             if state in ("pending", "applied"):
                 try:
-                    self._match(patch, patch.needs is None or rows[patch.needs].state == "applies")
+                    self._match(patch, [name for name, row in rows.items() if row.state != "applies"])
                     state, reason = "applies", ""
                 except Mismatch as mismatch:
                     state, reason = "skipped", str(mismatch)
@@ -86,7 +96,7 @@ class Engine:
         return list(rows.values())
 
     def _status(self, patch: Patch, state: str, reason: str) -> Status:
-        calls = self._applied[patch.name].calls if patch.name in self._applied else 0
+        calls = applied.calls if (applied := self.applied(patch.name)) else 0
         return Status(patch.name, state, reason, patch.kind, patch.models, calls)
 
     def _state(self, patch: Patch) -> tuple[str, str]:
@@ -94,11 +104,13 @@ class Engine:
             return "off", self._off[patch.name]
         if patch.name in self._skipped:
             return "skipped", self._skipped[patch.name]
+        if lack := _lack(patch, self._off | self._skipped):  # they may be decided after it is applied
+            return "skipped", lack
         if patch.kind == "rounding" and (reason := self._why_exact()):
             return "off", reason
         if patch.name in self._applied:
             return "applied", ""
-        return "pending", f"waits for {' or '.join(patch.modules)}"
+        return "pending", f"waits for {patch.module}"
 
     def _pending(self) -> list[Patch]:
         return [p for p in self.selected if p.name not in self._applied and p.name not in self._skipped]
@@ -107,12 +119,12 @@ class Engine:
         """A module that is gone is never imported, and its patches would wait in silence."""
         by_reason: dict[str, list[Patch]] = {}
         for patch in self.selected:
-            package = package_of(patch.modules[0])
+            package = package_of(patch.module)
             folder = _package_folder(package)
             if folder is None:
                 by_reason.setdefault(f"{package} is not installed. Install it to use them", []).append(patch)
-            elif not any(_has_module(folder, module) for module in patch.modules):
-                reason = f"this {package} has no {patch.modules[0]}. Upgrade sglang-vl-fastpath"
+            elif not _has_module(folder, patch.module):
+                reason = f"this {package} has no {patch.module}. Upgrade sglang-vl-fastpath"
                 by_reason.setdefault(reason, []).append(patch)
         for reason, patches in by_reason.items():
             self._skip(patches, reason)
@@ -130,21 +142,23 @@ class Engine:
             after_import(module, lambda: self._imported(module))
 
     def _imported(self, module: str) -> None:
-        from sglang_vl_fastpath.patcher import source
+        from sglang_vl_fastpath.patcher import outline
 
         self._awaited.discard(module)
-        done = [patch.name for patch in self._pending() if module in patch.modules and self._install(patch)]
-        source.forget_trees()
+        done = [patch.name for patch in self._pending() if module == patch.module and self._install(patch)]
+        outline.tree.cache_clear()
         if done:
             logger.info("patched %s", ", ".join(done))
 
     def _install(self, patch: Patch) -> bool:
         from sglang_vl_fastpath.patcher.applied import AppliedPatch
+        from sglang_vl_fastpath.patcher.installation import Installation
         from sglang_vl_fastpath.patcher.matching import Mismatch
 
         # Prepared outside the lock: it imports modules, and another thread may be importing them too.
         try:
-            applied = AppliedPatch(patch, self, *self._match(patch, patch.needs in (None, *self._applied)))
+            folders, traits = self._match(patch, self._off | self._skipped)
+            applied = Installation(AppliedPatch(patch, self, traits), folders)
         except Mismatch as mismatch:
             self._skip([patch], str(mismatch))
             return False
@@ -158,17 +172,23 @@ class Engine:
             self._applied[patch.name] = applied
         return True
 
-    def _match(self, patch: Patch, has_what_it_needs: bool) -> tuple[dict[str, Any], dict[str, str]]:
-        """The folder and the matching release of each package that `patch` touches. Raises Mismatch."""
+    def _match(self, patch: Patch, lost: Collection[str]) -> "tuple[Folders, dict[str, bool]]":
+        """The packages' folders, and the traits that `patch` asks for. Raises Mismatch."""
         from pathlib import Path
 
         from sglang_vl_fastpath.patcher import matching
 
-        if not has_what_it_needs:
-            raise matching.Mismatch(f"it needs {patch.needs}, which was skipped")
-        found = {package: _package_folder(package) for package in set(map(package_of, patch.targets))}
-        folders = {package: Path(folder) if folder else None for package, folder in found.items()}
-        return folders, matching.match(patch, folders, matching.load(self._digests))
+        if lack := _lack(patch, lost):
+            raise matching.Mismatch(lack)
+        recorded = matching.load(self._digests)
+        folders = {name: Path(folder) if (folder := _package_folder(name)) else None for name in recorded}
+        return folders, matching.match(patch, folders, recorded)
+
+
+def _lack(patch: Patch, lost: Collection[str]) -> str | None:
+    if patch.needs and all(name in lost for name in patch.needs):
+        return f"it needs {' or '.join(patch.needs)}, which was skipped"
+    return None
 
 
 def _package_folder(package: str) -> str | None:

@@ -1,6 +1,14 @@
-"""How a patch is declared. A target is written `package.module:Class.function`."""
+"""How a patch is declared.
 
+A target is written `package.module:Class.function`. It is followed through the package's imports, so it
+may name a module that uses the code in place of the one that defines it today.
+"""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Literal, NamedTuple
+
+_NONE: Mapping = MappingProxyType({})
 
 
 class Patch(NamedTuple):
@@ -9,24 +17,53 @@ class Patch(NamedTuple):
     models: str
     why: str
     retire_when: str
-    # Applied once this module is imported. Of several, a release has one.
-    modules: tuple[str, ...]
-    # Target -> adapter, which is called as adapter(site, *args, **kwargs). A target that a recorded
-    # release lacks is left out on that release.
-    replaces: dict[str, str] = {}  # noqa: RUF012 (a named tuple's default, never written to)
-    # Code whose work the patch does itself. Must be as recorded, and not hooked by anyone else.
+    module: str  # the patch is applied once this is imported
+
+    # Target -> adapter, which is called as adapter(site, *args, **kwargs).
+    # One that does the target's work needs it to be as recorded. One that calls it needs its signature.
+    replaces: Mapping[str, str] = _NONE
+    wraps: Mapping[str, str] = _NONE
+    # Other code whose work the patch does. It must be as recorded, and not hooked by anyone else.
     takes_over: tuple[str, ...] = ()
-    # Code whose behaviour the patch counts on but still calls. Must be as recorded; may be hooked.
+    # Code that the patch skips, and that only has to be free of others' hooks.
+    bypasses: tuple[str, ...] = ()
+    # Code that the patch calls, and whose behaviour an answer depends on. It must be as recorded.
+    # `target#name` narrows that to the statements which mention `name`.
     relies_on: tuple[str, ...] = ()
-    # The patch whose adapters run this one.
-    needs: str | None = None
+    # Target -> trait, for those of `relies_on` that matter only on a release with that trait.
+    only_with: Mapping[str, str] = _NONE
+    # The Protocols that describe what else it uses. `Protocol@target` looks for the names in another place.
+    reads: tuple[str, ...] = ()
+    # The traits that its adapters ask for, each with the Protocols that only a release with that trait has.
+    traits: Mapping[str, tuple[str, ...]] = _NONE
+    # A function that returns whether the loaded code behaves as the patch assumes.
+    probe: str | None = None
+
+    # The patches whose adapters run this one. It goes off with the last of them.
+    needs: tuple[str, ...] = ()
+    # The patches that this one's adapters ask about, and can do without.
+    uses: tuple[str, ...] = ()
     default: bool = True
     # The class that the patch serves, for adapters on a function that many models share.
     subject: str | None = None
 
     @property
-    def targets(self) -> tuple[str, ...]:
+    def digested(self) -> tuple[str, ...]:
         return (*self.replaces, *self.takes_over, *self.relies_on)
+
+
+def guarding(patch: Patch, traits: Mapping[str, bool]) -> list[str]:
+    """The targets whose digests count on a release with these traits."""
+    return [t for t in patch.digested if t not in patch.only_with or traits.get(patch.only_with[t])]
+
+
+def check_dependencies(patches: Sequence[Patch]) -> None:
+    names = [patch.name for patch in patches]
+    for place, patch in enumerate(patches):
+        if wrong := (set(patch.needs) - set(names[:place])) | (set(patch.uses) - set(names)):
+            raise ValueError(
+                f"{patch.name} depends on {', '.join(sorted(wrong))}: unknown, or listed too late"
+            )
 
 
 def module_of(target: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads and digests a package's definitions from its files, without importing it."""
+"""Digests a package's definitions from its files, without importing it."""
 
 import ast
 import functools
@@ -6,9 +6,10 @@ import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sglang_vl_fastpath.patcher import outline
 from sglang_vl_fastpath.patcher.records import module_of
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_DEFINITIONS = (*outline.FUNCTIONS, ast.ClassDef)
 _NO_BEHAVIOUR = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
 
 
@@ -17,16 +18,12 @@ class Summary(NamedTuple):
     decorators: int
 
 
-def module_file(package: Path, module: str) -> Path | None:
-    """The file of `module`, in the top-level package whose folder is `package`."""
-    path = package.joinpath(*module.split(".")[1:])
-    return next((file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
-
-
 def definition(package: Path, target: str) -> Any:
     """The syntax tree of `target`, or None where the package does not define it."""
-    file = module_file(package, module_of(target))
-    return file and _find(_parse(file.read_bytes()), target)
+    target, _, word = outline.resolve(package, target).partition("#")
+    file = outline.module_file(package, module_of(target))
+    node = file and _find(outline.tree(file, outline.version_of(file)), target)
+    return _excerpt(node, word) if node and word else node
 
 
 def digest(package: Path, target: str) -> str | None:
@@ -36,27 +33,17 @@ def digest(package: Path, target: str) -> str | None:
 
 
 def summary(package: Path, target: str) -> Summary | None:
-    file = module_file(package, module_of(target))
-    if file is None:
-        return None
-    stat = file.stat()
-    return _summary(package, target, stat.st_mtime_ns, stat.st_size)
-
-
-def forget_trees() -> None:
-    _parse.cache_clear()
+    target = outline.resolve(package, target)
+    file = outline.module_file(package, module_of(target))
+    return _summary(package, target, outline.version_of(file)) if file else None
 
 
 @functools.cache
-def _parse(text: bytes) -> Any:
-    return ast.parse(text)
-
-
-@functools.cache
-def _summary(package: Path, target: str, *_file_version: int) -> Summary | None:
+def _summary(package: Path, target: str, _file_version: tuple[int, int]) -> Summary | None:
     node = definition(package, target)
     return node and Summary(
-        hashlib.sha256(ascii(_plain(node)).encode()).hexdigest()[:16], len(node.decorator_list)
+        hashlib.sha256(ascii(_plain(node)).encode()).hexdigest()[:16],
+        len(getattr(node, "decorator_list", ())),
     )
 
 
@@ -65,6 +52,22 @@ def _find(node: Any, target: str) -> Any:
         found = [n for n in getattr(node, "body", ()) if isinstance(n, _DEFINITIONS) and n.name == name]
         node = found[-1] if found else None
     return node
+
+
+def _excerpt(node: ast.AST, word: str) -> ast.Module:
+    """The simple statements and the conditions that mention the variable `word`, in their order.
+
+    The word `await` picks all that can wait for an event loop.
+    """
+    if word == "await":
+        waits = (ast.Await, ast.AsyncWith, ast.AsyncFor)
+        return ast.Module([ast.Pass() for part in ast.walk(node) if isinstance(part, waits)], [])
+    parts: list[ast.stmt] = []
+    for part in sorted((n for n in ast.walk(node) if isinstance(n, ast.stmt)), key=lambda n: n.lineno):
+        part = ast.Expr(part.test) if isinstance(part, ast.If | ast.While) else part
+        if not hasattr(part, "body") and any(getattr(name, "id", None) == word for name in ast.walk(part)):
+            parts.append(part)
+    return ast.Module(parts, [])
 
 
 def _plain(node: Any) -> Any:

@@ -1,16 +1,24 @@
 """SGLang's settings that promise reproducible numbers, and so select `exact`."""
 
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang_vl_fastpath.patches.upstream import Execution
 
 
 def why_exact() -> str | None:
     context = sys.modules.get("sglang.srt.runtime_context")
-    try:
-        settings = context.get_exec().deterministic  # type: ignore[union-attr]
-    except (AttributeError, ValueError):  # the server's arguments are not known yet
+    if context is None:
         return None
-    if settings.rl_on_policy_target is not None:
-        return "--rl-on-policy-target selects exact"
-    if settings.enable_deterministic_inference:
-        return "--enable-deterministic-inference selects exact"
+    try:
+        execution: Execution = context.get_exec()
+        if execution.deterministic.rl_on_policy_target is not None:
+            return "--rl-on-policy-target selects exact"
+        if execution.deterministic.enable_deterministic_inference:
+            return "--enable-deterministic-inference selects exact"
+    except ValueError:  # the server's arguments are not known yet
+        return None
+    except AttributeError as error:
+        return f"SGLang's settings for determinism cannot be read ({error})"
     return None

@@ -1,16 +1,151 @@
-"""The records of the patches. `status`, the docs' table and the recorded digests all come from these."""
+"""What sets the model families apart: one record for each processor, and one for each tower."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sglang_vl_fastpath.patches.naming import adapter, inside
 
 
-def inside(module: str, *names: str) -> tuple[str, ...]:
-    return tuple(f"{module}:{name}" for name in names)
+class ProcessorFamily(NamedTuple):
+    """The models that share one of SGLang's processors."""
+
+    prefix: str  # of its patches' names
+    models: str
+    processor: str  # SGLang's
+    mrope_function: str
+    mrope_why: str
+    media_why: str
+    # transformers' classes. The whole processors hand the pixels on untouched.
+    whole_processors: tuple[str, ...]
+    image_processor: str
+    video_processors: tuple[str, ...]
+    # Its own functions on the way of a video, and its own callers of transformers, with their Protocols
+    video_wraps: Mapping[str, str]
+    video_reads: tuple[str, ...] = ()
+    has_image_cache: bool = False
+
+    @property
+    def module(self) -> str:
+        return self.processor.partition(":")[0]
 
 
-def adapter(name: str) -> str:
-    return f"sglang_vl_fastpath.patches.{name}"
+class TowerFamily(NamedTuple):
+    """The models that share a tower. Its flow is in `towers/<name>.py`."""
+
+    name: str  # of SGLang's module under `models`, and the start of its patches' names
+    models: str
+    model_class: str  # others inherit it
+    tower_class: str
+    block_class: str
+    has_rms_norm: bool
+    # What its patches take over beyond the usual, and what else its layout relies on
+    layout: tuple[str, ...] = ()
+    norm: tuple[str, ...] = ()
+    pos_embed: tuple[str, ...] = ()
+    relies_on: tuple[str, ...] = ()
+    reads: tuple[str, ...] = ()
+    traits: tuple[str, ...] = ()
+
+    @property
+    def module(self) -> str:
+        return f"sglang.srt.models.{self.name}"
 
 
-QWEN = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL(-MoE), Qwen3.5"
-GLM = "GLM-4.1V, GLM-4.5V"
-QWEN_PROCESSOR = "sglang.srt.multimodal.processors.qwen_vl"
-GLM_PROCESSOR = "sglang.srt.multimodal.processors.glm4v"
-BASE_PROCESSOR = "sglang.srt.multimodal.processors.base_processor"
+_QWEN_MODULE = "sglang.srt.multimodal.processors.qwen_vl"
+QWEN = ProcessorFamily(
+    prefix="qwen",
+    models="Qwen2-VL, Qwen2.5-VL, Qwen3-VL(-MoE), Qwen3.5",
+    processor=f"{_QWEN_MODULE}:QwenVLImageProcessor",
+    mrope_function="get_rope_index",
+    mrope_why="Stock makes many small torch calls on the event loop, and is quadratic for Qwen3 video.",
+    media_why="Stock decodes video on the event loop, and with one worker runs its processor there too.",
+    whole_processors=("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"),
+    image_processor="transformers.models.qwen2_vl.image_processing_qwen2_vl:Qwen2VLImageProcessor",
+    video_processors=(
+        "transformers.models.qwen2_vl.video_processing_qwen2_vl:Qwen2VLVideoProcessor",
+        "transformers.models.qwen3_vl.video_processing_qwen3_vl:Qwen3VLVideoProcessor",
+    ),
+    video_wraps={f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.qwen_video:preprocess_video")},
+    video_reads=("QwenVideo",),
+    has_image_cache=True,
+)
+GLM = ProcessorFamily(
+    prefix="glm",
+    models="GLM-4.1V, GLM-4.5V",
+    processor="sglang.srt.multimodal.processors.glm4v:Glm4vImageProcessor",
+    mrope_function="get_rope_index_glm4v",
+    mrope_why="Stock loops over every token in Python, on the event loop.",
+    media_why="With one worker, as on CUDA, stock runs a video's processor on the event loop.",
+    whole_processors=("Glm4vProcessor",),
+    image_processor="transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
+    video_processors=("transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor",),
+    video_wraps={},
+)
+PROCESSORS = (QWEN, GLM)
+ALL_MODELS = ", ".join(family.models for family in PROCESSORS)
+
+_UTILS = "sglang.srt.models.utils"
+_COORDINATES = inside(_UTILS, "merge_block_positions", "RotaryPosMixin.rot_pos_ids")
+_ROTARY_TABLE = "sglang.srt.layers.rotary_embedding.base:RotaryEmbedding.get_cos_sin"
+TOWERS = {
+    family.name: family
+    for family in (
+        TowerFamily(
+            "qwen2_vl",
+            "Qwen2-VL",
+            "Qwen2VLForConditionalGeneration",
+            "Qwen2VisionTransformer",
+            "Qwen2VisionBlock",
+            has_rms_norm=False,
+            layout=(f"{_UTILS}:compute_cu_seqlens_from_grid_numpy",),
+            relies_on=("sglang.srt.models.qwen2_vl:Qwen2VisionRotaryEmbedding",),
+        ),
+        TowerFamily(
+            "qwen2_5_vl",
+            "Qwen2.5-VL",
+            "Qwen2_5_VLForConditionalGeneration",
+            "Qwen2_5_VisionTransformer",
+            "Qwen2_5_VisionBlock",
+            has_rms_norm=True,
+            layout=(
+                *_COORDINATES,
+                *inside(_UTILS, "vision_position_ids", "vision_window_index", "permute_inv"),
+                "sglang.srt.models.qwen2_5_vl:Qwen2_5_VisionTransformer.get_window_index",
+            ),
+            relies_on=("sglang.srt.models.qwen2_5_vl:Qwen2_5_VisionRotaryEmbedding",),
+            traits=("attention_spans_video",),
+        ),
+        TowerFamily(
+            "qwen3_vl",
+            "Qwen3-VL(-MoE), Qwen3.5",
+            "Qwen3VLForConditionalGeneration",
+            "Qwen3VLMoeVisionModel",
+            "Qwen3_VisionBlock",
+            has_rms_norm=False,
+            layout=_COORDINATES,
+            pos_embed=(
+                *inside(
+                    "sglang.srt.models.qwen3_vl",
+                    "Qwen3VLMoeVisionModel.fast_pos_embed_interpolate_from_list",
+                    "Qwen3VLMoeVisionModel.fast_pos_embed_interpolate_vectorized",
+                ),
+                "sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding.forward",
+            ),
+            # Attention widens half-width rotary tables; we hand it the wide ones.
+            relies_on=(_ROTARY_TABLE, "sglang.srt.layers.attention.vision:VisionAttention#cos"),
+            reads=("Qwen3Tower",),
+            traits=("sdpa_takes_host_lengths",),
+        ),
+        TowerFamily(
+            "glm4v",
+            GLM.models,
+            "Glm4vForConditionalGeneration",
+            "Glm4vVisionModel",
+            "Glm4vVisionBlock",
+            has_rms_norm=True,
+            norm=("sglang.srt.models.glm4v:Glm4vRMSNorm.forward",),
+            pos_embed=("sglang.srt.models.glm4v:Glm4vVisionEmbeddings.forward",),
+            relies_on=(_ROTARY_TABLE,),
+        ),
+    )
+}

@@ -8,8 +8,6 @@ import torch
 from sglang_vl_fastpath.testing.families import Family, family_named
 
 _PRINTABLE = 94  # the first tokens of the byte alphabet, "!" to "~"
-_QWEN_TOKENS = ["vision_start", "vision_end", "image_pad", "video_pad"]
-_GLM_TOKENS = ["begin_of_image", "end_of_image", "begin_of_video", "end_of_video", "image", "video"]
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for c in m.content %}{% if c.type in ('image', 'image_url') %}IMAGE"
@@ -51,7 +49,7 @@ def _tokenizer(family: Family) -> Any:
     core = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    names = ["endoftext", "im_start", "im_end", *(_GLM_TOKENS if family.is_glm else _QWEN_TOKENS)]
+    names = ["endoftext", "im_start", "im_end", *dict(family.tokens).values()]
     core.add_special_tokens([f"<|{name}|>" for name in names])
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -84,11 +82,6 @@ def _config(family: Family, tokenizer: Any) -> Any:
     def token(name: str) -> int:
         return tokenizer.convert_tokens_to_ids(f"<|{name}|>")
 
-    if family.is_glm:
-        roles = ["image_start", "image_end", "video_start", "video_end", "image", "video"]
-        tokens = dict(zip(roles, _GLM_TOKENS))
-    else:
-        tokens = dict(zip(["vision_start", "vision_end", "image", "video"], _QWEN_TOKENS))
     text = {
         "vocab_size": 320,
         "hidden_size": 64,
@@ -108,7 +101,7 @@ def _config(family: Family, tokenizer: Any) -> Any:
         architectures=[family.architecture],
         tie_word_embeddings=False,
         dtype="bfloat16",
-        **{f"{role}_token_id": token(name) for role, name in tokens.items()},
+        **{f"{role}_token_id": token(name) for role, name in family.tokens},
     )
 
 

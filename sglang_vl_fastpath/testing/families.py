@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sglang_vl_fastpath.patches import families
+
 
 @dataclass(frozen=True)
 class Family:
     name: str  # transformers' model_type
     architecture: str
-    tower: str  # SGLang's class, under sglang.srt.models
+    tower: families.TowerFamily
     processors: tuple[str, str, str]  # transformers' whole, image and video processors
     patch_size: int
     image_pixels: tuple[int, int]
@@ -18,11 +20,17 @@ class Family:
     real_vision: dict[str, Any]  # the 7B to 9B model's tower
     image_mark: str = "<|vision_start|><|image_pad|><|vision_end|>"
     video_mark: str = "<|vision_start|><|video_pad|><|vision_end|>"
-    sglang_processor: str = "qwen_vl:QwenVLImageProcessor"  # under sglang.srt.multimodal.processors
-
-    @property
-    def is_glm(self) -> bool:
-        return self.name.startswith("glm")
+    processor: families.ProcessorFamily = families.QWEN
+    # Each special token, by its role in the configuration
+    tokens: tuple[tuple[str, str], ...] = (
+        ("vision_start", "vision_start"),
+        ("vision_end", "vision_end"),
+        ("image", "image_pad"),
+        ("video", "video_pad"),
+    )
+    width_key: str = "hidden_size"  # of the tower's configuration
+    has_a_row_per_frame: bool = False  # in the grid that its tower takes
+    prepares_video_on_cpu: bool = False  # beside a GPU too
 
     @property
     def embedding_scale(self) -> float:
@@ -43,7 +51,7 @@ def _rope(sections: list[int], **extra: Any) -> dict[str, Any]:
 QWEN2_VL = Family(
     name="qwen2_vl",
     architecture="Qwen2VLForConditionalGeneration",
-    tower="qwen2_vl:Qwen2VisionTransformer",
+    tower=families.TOWERS["qwen2_vl"],
     processors=("Qwen2VLProcessor", "Qwen2VLImageProcessor", "Qwen2VLVideoProcessor"),
     patch_size=14,
     image_pixels=(3136, 12845056),
@@ -58,6 +66,7 @@ QWEN2_VL = Family(
         "in_chans": 3,
     },
     real_vision={"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584, "mlp_ratio": 4},
+    width_key="embed_dim",
 )
 _SMALL_TOWER = {
     "depth": 4,
@@ -69,8 +78,9 @@ _SMALL_TOWER = {
 QWEN2_5_VL = replace(
     QWEN2_VL,
     name="qwen2_5_vl",
+    width_key="hidden_size",
     architecture="Qwen2_5_VLForConditionalGeneration",
-    tower="qwen2_5_vl:Qwen2_5_VisionTransformer",
+    tower=families.TOWERS["qwen2_5_vl"],
     processors=("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor", "Qwen2VLVideoProcessor"),
     small_vision=_SMALL_TOWER | {"fullatt_block_indexes": [3], "window_size": 112, "tokens_per_second": 2},
     real_vision={
@@ -85,7 +95,7 @@ QWEN2_5_VL = replace(
 QWEN3_VL = Family(
     name="qwen3_vl",
     architecture="Qwen3VLForConditionalGeneration",
-    tower="qwen3_vl:Qwen3VLMoeVisionModel",
+    tower=families.TOWERS["qwen3_vl"],
     processors=("Qwen3VLProcessor", "Qwen2VLImageProcessor", "Qwen3VLVideoProcessor"),
     patch_size=16,
     image_pixels=(65536, 16777216),
@@ -113,7 +123,7 @@ QWEN3_VL_MOE = replace(
 GLM4V = Family(
     name="glm4v",
     architecture="Glm4vForConditionalGeneration",
-    tower="glm4v:Glm4vVisionModel",
+    tower=families.TOWERS["glm4v"],
     processors=("Glm4vProcessor", "Glm4vImageProcessor", "Glm4vVideoProcessor"),
     patch_size=14,
     image_pixels=(12544, 9633792),
@@ -129,11 +139,21 @@ GLM4V = Family(
     },
     image_mark="<|begin_of_image|><|image|><|end_of_image|>",
     video_mark="<|begin_of_video|><|video|><|end_of_video|>",
-    sglang_processor="glm4v:Glm4vImageProcessor",
+    processor=families.GLM,
+    tokens=(
+        ("image_start", "begin_of_image"),
+        ("image_end", "end_of_image"),
+        ("video_start", "begin_of_video"),
+        ("video_end", "end_of_video"),
+        ("image", "image"),
+        ("video", "video"),
+    ),
+    has_a_row_per_frame=True,
+    prepares_video_on_cpu=True,
 )
 
 FAMILIES = {family.name: family for family in (QWEN2_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE, GLM4V)}
-TOWERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")  # Qwen3-VL-MoE shares Qwen3-VL's
+TOWERS = tuple(families.TOWERS)  # Qwen3-VL-MoE shares Qwen3-VL's
 
 
 def family_named(name: str) -> Family:

@@ -17,7 +17,7 @@ import torch
 import sglang_vl_fastpath
 from sglang_vl_fastpath.testing.checkpoints import randomize, write_checkpoint
 from sglang_vl_fastpath.testing.environment import has_gpu, use_cpu_platform
-from sglang_vl_fastpath.testing.families import family_named
+from sglang_vl_fastpath.testing.families import FAMILIES, family_named
 
 
 @contextlib.contextmanager
@@ -125,7 +125,8 @@ def build_tower(
 
     config = AutoConfig.from_pretrained(checkpoint(family, weights=False)).vision_config
     config.update({"num_dummy_heads": 0} | vision)
-    tower_class = tower_class or pkgutil.resolve_name(f"sglang.srt.models.{family_named(family).tower}")
+    record = family_named(family).tower
+    tower_class = tower_class or pkgutil.resolve_name(f"{record.module}:{record.tower_class}")
     factory._ROPE_DICT.clear()
     with set_default_torch_dtype(dtype), torch.device("cuda" if has_gpu() else "cpu"):
         tower = tower_class(config)
@@ -137,7 +138,8 @@ def tower_inputs(
     tower: Any, grid: Sequence[Sequence[int]], seed: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The arguments of the tower's forward for `grid`: seeded pixels, and the grid as the model passes it."""
-    if type(tower).__name__.startswith("Glm"):
+    bases = {base.__name__ for base in type(tower).__mro__}
+    if any(family.has_a_row_per_frame and family.tower.tower_class in bases for family in FAMILIES.values()):
         grid = [(1, h, w) for t, h, w in grid for _ in range(t)]
     shape = (sum(t * h * w for t, h, w in grid), tower.patch_embed.proj.weight[0].numel())
     # Rounded to bfloat16, so that towers of every type see the same values.
@@ -156,7 +158,7 @@ class Processor:
 
         self.family = family_named(family)
         self.config = ModelConfig.from_server_args(arguments)
-        kind = pkgutil.resolve_name(f"sglang.srt.multimodal.processors.{self.family.sglang_processor}")
+        kind = pkgutil.resolve_name(self.family.processor.processor)
         # A server imports all of SGLang's processors for this, which takes long.
         multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(kind.models, kind))
         self.sglang = multimodal_processor.get_mm_processor(

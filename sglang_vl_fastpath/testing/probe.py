@@ -23,7 +23,8 @@ def _watch(module: Any) -> None:
 
     @wrapt.patch_function_wrapper(module, "_move_items_to_device")
     def _(move: Any, _instance: None, args: Any, kwargs: Any) -> Any:
-        os.write(sys.stderr.fileno(), f"{MARK.format(os.getpid(), len(args[0]))}\n".encode())
+        if count := sum(item.feature is not None for item in args[0]):  # not the empty ones of a trial run
+            os.write(sys.stderr.fileno(), f"{MARK.format(os.getpid(), count)}\n".encode())
         return move(*args, **kwargs)
 
 

@@ -1,13 +1,13 @@
-import os
-import shutil
 import tempfile
 import unittest
 from pathlib import Path
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.patcher import matching, source
-from sglang_vl_fastpath.patches import PATCHES
-from support import needs_sglang, run_python
+from sglang_vl_fastpath.patcher import interfaces, matching, source
+from sglang_vl_fastpath.patches import PATCHES, upstream
+from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
+from sglang_vl_fastpath.patches.upstream import TRAITS
+from support import needs_sglang
 
 ROOT = Path(__file__).parents[2]
 RECORDED = matching.load(ROOT / "sglang_vl_fastpath/patches/digests.json")
@@ -20,11 +20,34 @@ class Sample:
 
 
 class TestDigests(unittest.TestCase):
-    def test_the_record_follows_the_catalogue(self):
+    def test_the_digests_follow_the_records(self):
         for package, releases in RECORDED.items():
-            targets = {t for patch in PATCHES for t in patch.targets if t.startswith(f"{package}.")}
-            self.assertEqual(set().union(*releases.values()), targets)
-            self.assertEqual(list(releases.values())[-1].keys(), targets)
+            targets = {t for patch in PATCHES for t in patch.digested if t.startswith(f"{package}.")}
+            self.assertEqual(set().union(*(release["digests"] for release in releases.values())), targets)
+            self.assertEqual(list(releases.values())[-1]["digests"].keys(), targets)
+        self.assertTrue(
+            all(release["traits"].keys() == TRAITS.keys() for release in RECORDED["sglang"].values())
+        )
+
+    def test_all_that_is_wrapped_has_a_protocol(self):
+        for patch in PATCHES:
+            protocols = [*patch.reads, *(name for gated in patch.traits.values() for name in gated)]
+            declared = {name for protocol in protocols for name in interfaces.describe(protocol)[2]}
+            wrapped = {target.replace(":", ".").rpartition(".")[2] for target in patch.wraps}
+            self.assertLessEqual(wrapped, declared | {"__init__", "_apply"}, patch.name)
+
+    def test_every_protocol_with_a_home_is_checked_by_some_patch(self):
+        named = [name for p in PATCHES for name in (*p.reads, *sum(p.traits.values(), ()))]
+        checked = {name.partition("@")[0].partition(":")[2] for name in named}
+        homed = {
+            protocol.__name__ for protocol in interfaces._homes if protocol.__module__ == upstream.__name__
+        }
+        self.assertEqual(homed, checked)
+
+    def test_0_5_22_gets_every_media_patch(self):
+        self.assertLessEqual(
+            {patch.name for patch in FRONTEND_PATCHES}, set(RECORDED["sglang"]["0.5.22"]["patches"])
+        )
 
     def test_the_same_on_every_python(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -36,38 +59,3 @@ class TestDigests(unittest.TestCase):
         sglang_vl_fastpath.apply("on,+triton")
         self.addCleanup(sglang_vl_fastpath.revert)
         self.assertEqual([row for row in sglang_vl_fastpath._engine.forecast() if row.state != "applies"], [])
-
-
-@needs_sglang
-class TestCheckRelease(unittest.TestCase):
-    def test_a_changed_tree(self):
-        import sglang
-
-        installed = Path(sglang.__file__).parent
-        copy = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        for module in {
-            t.partition(":")[0] for p in PATCHES for t in (*p.targets, *p.modules) if t.startswith("sglang.")
-        }:
-            if file := source.module_file(installed, module):
-                (target := copy / file.relative_to(installed.parent)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                shutil.copyfile(file, target)
-        for neighbour in installed.parent.glob("transformers*"):
-            (copy / neighbour.name).symlink_to(neighbour)
-        (copy / "sglang/__init__.py").write_text("raise RuntimeError('it must not be imported')")
-        tool = [ROOT / "tools/check_release.py", copy, "--against", installed]
-        self.assertEqual(run_python(*tool).returncode, 0)
-
-        changed = copy / "sglang/srt/models/qwen2_vl.py"
-        changed.write_text(changed.read_text().replace("emb.cos(), emb.sin()", "emb.sin(), emb.cos()"))
-        done = run_python(*tool)
-        self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertIn("changed: sglang.srt.models.qwen2_vl:Qwen2VisionTransformer.forward", done.stdout)
-        self.assertRegex(done.stdout, r"\n\+ +position_embeddings = \(emb.sin\(\), emb.cos\(\)\)")
-
-        path = os.pathsep.join([str(copy), os.environ.get("PYTHONPATH", "")])
-        shown = run_python("-m", "sglang_vl_fastpath", "status", env={"PYTHONPATH": path}, cwd=copy).stdout
-        self.assertRegex(shown, r"qwen2_vl_layout +skipped .*\n.*compared with sglang")
-        self.assertRegex(shown, r"qwen2_vl_norm +skipped")
-        self.assertRegex(shown, r"glm4v_layout +applies")

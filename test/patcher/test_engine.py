@@ -9,6 +9,8 @@ import unittest
 import uuid
 from pathlib import Path
 
+from parameterized import parameterized
+
 from sglang_vl_fastpath.patcher import source
 from sglang_vl_fastpath.patcher.engine import Engine
 from sglang_vl_fastpath.patcher.records import Patch
@@ -25,11 +27,26 @@ class Base:
     def inherited(self):
         return 10
 
+    def scale(self, factor, unit=None):
+        self._factor = factor
+
 class Model(Base):
     def method(self):
         return 20
 '''
+PROTOCOLS = """
+from typing import Protocol
+from sglang_vl_fastpath.patcher.interfaces import defined_in
+
+@defined_in()
+class Model(Protocol):
+    _factor: int
+    def scale(self, factor): ...
+"""
 ADAPTERS = """
+def no():
+    return False
+
 def negate(site, *args):
     if not site.patch.ready():
         return site.original(*args)
@@ -55,12 +72,23 @@ class TestEngine(unittest.TestCase):
         self.addCleanup(sys.path.remove, str(root))
 
         targets = [f"{name}.core:{target}" for target in ("function", "Model.method", "Model.inherited")]
-        patch = Patch("negate", "exact", "", "", "", (f"{name}.core",), takes_over=(f"{name}.core:helper",))
-        patch = patch._replace(replaces=dict.fromkeys(targets, f"{name}.adapters:negate"))
-        extra = Patch("extra", "rounding", "", "", "", patch.modules, needs="negate")
-        digests = {target: source.digest(self.folder, target) for target in patch.targets}
-        (root / "digests.json").write_text(json.dumps({name: {"1.0": digests}}))
-        self.engine = Engine([patch, extra], str(root / "digests.json"), lambda: None)
+        core = f"{name}.core"
+        patch = Patch("negate", "exact", "", "", "", core, takes_over=(f"{core}:helper",))
+        self.patch = patch._replace(
+            replaces=dict.fromkeys(targets, f"{name}.adapters:negate"),
+            reads=(f"{name}_protocols:Model@{core}:Model",),
+            traits={"is_old": ()},
+        )
+        (root / f"{name}_protocols.py").write_text(PROTOCOLS)
+        digests = {target: source.digest(self.folder, target) for target in self.patch.digested}
+        self.release = {"patches": ["negate", "extra"], "traits": {"is_old": False}, "digests": digests}
+        self.record = root / "digests.json"
+        self.build()
+
+    def build(self, releases=None, **changes):
+        self.record.write_text(json.dumps({self.name: releases or {"1.0": self.release}}))
+        extra = Patch("extra", "rounding", "", "", "", self.patch.module, needs=("negate",))
+        self.engine = Engine([self.patch._replace(**changes), extra], str(self.record), lambda: None)
 
     def load(self, module="core"):
         return importlib.import_module(f"{self.name}.{module}")
@@ -139,6 +167,63 @@ class TestEngine(unittest.TestCase):
     def test_a_missing_target(self):
         self.edit("def method", "def other")
         self.assert_skipped("Model.method is missing")
+
+    @parameterized.expand(
+        [
+            ("self._factor", "self._ratio", "Model._factor is missing"),
+            ("def scale", "def resize", "Model.scale is missing"),
+            ("self, factor,", "self, other, factor,", "Model.scale has another signature"),
+            ("unit=None", "unit", "Model.scale has another signature"),
+            ("def scale", "async def scale", "Model.scale has another signature"),
+        ]
+    )
+    def test_a_name_that_is_only_read_or_called(self, old, new, reason):
+        self.edit(old, new)
+        self.assert_skipped(reason)
+
+    def test_code_that_is_only_called_may_change(self):
+        self.edit(
+            "unit=None):\n        self._factor = factor", "unit=None, more=1):\n        self._factor = 2"
+        )
+        self.engine.apply("on")
+        self.assertEqual(self.results(), [-2, -2, -20, -10])
+
+    def test_a_target_that_has_moved_is_followed(self):
+        helper = "def helper(x):\n    return x + 1\n"
+        (self.folder / "moved.py").write_text(helper)
+        self.edit(helper, "from .moved import helper\n")
+        self.engine.apply("on")
+        self.assertEqual(self.results(), [-2, -2, -20, -10])
+
+    def test_a_probe_that_fails(self):
+        self.build(probe=f"{self.name}.adapters:no")
+        self.assert_skipped("trial run")
+
+    def test_traits_come_from_the_record_and_not_from_its_label(self):
+        self.build({"0.0.0.dev0": self.release})
+        self.engine.apply("on")
+        self.load()
+        self.assertEqual(self.engine.applied("negate").traits, {"is_old": False})
+
+    def test_equal_code_with_other_traits(self):
+        self.build({"0.9": self.release | {"traits": {"is_old": True}}, "1.0": self.release})
+        self.assert_skipped("differ in is_old")
+
+    def test_the_advice_names_only_releases_that_the_patch_applies_to(self):
+        self.build({"0.9": self.release | {"patches": ["extra"]}, "1.0": self.release})
+        self.edit("return 20", "return 21")
+        self.assert_skipped(f"install {self.name} 1.0\\.$")
+
+    def test_dependencies_are_declared_and_checked(self):
+        for changes in ({"uses": ("etxra",)}, {"needs": ("etxra",)}, {"needs": ("extra",)}):
+            self.assertRaisesRegex(ValueError, "depends on", self.build, **changes)
+        self.build()
+        self.engine.apply("on")
+        self.load()
+        negate, extra = map(self.engine.applied, ("negate", "extra"))
+        self.assertIs(negate.sibling("extra"), extra)
+        self.assertRaises(KeyError, negate.sibling, "etxra")
+        self.assertRaisesRegex(KeyError, "does not declare", extra.sibling, "negate")
 
     def test_a_missing_module_is_not_waited_for_in_silence(self):
         (self.folder / "core.py").unlink()

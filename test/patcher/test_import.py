@@ -107,7 +107,7 @@ class TestSglang(unittest.TestCase):
         }
         if importlib.util.find_spec("sglang.srt.multimodal.mrope_rope_index"):  # from 1.0 on
             users["multimodal.token_space_mm_process.models.qwen_vl"] = "get_rope_index"
-        for module in {module for patch in PATCHES for module in patch.modules}:
+        for module in {patch.module for patch in PATCHES}:
             importlib.import_module(module)
 
         def bound():

@@ -21,6 +21,11 @@ class TestSettings(unittest.TestCase):
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
             ("off,+cu_seqlens", {"cu_seqlens"}),
+            ("on,-glm_media", DEFAULT - {"glm_media"}),
+            (
+                "on,-glm_media,-qwen_media",
+                DEFAULT - {"glm_media", "qwen_media", "qwen_video_stream", "disconnects", "early_hash"},
+            ),
             ("on,-glm4v_layout", DEFAULT - {"glm4v_layout", "glm4v_norm", "glm4v_pos_embed"}),
         ]
     )

@@ -11,13 +11,13 @@ WRONG_PATCHES = """
 import sys
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops import geometry
-from sglang_vl_fastpath.patches.frontend import event_loop
+from sglang_vl_fastpath.patches.frontend import disconnects
 from sglang_vl_fastpath.commands import verify
 
 coordinates, cu_seqlens = geometry.coordinates, ops.compute_cu_seqlens_from_grid_numpy
 geometry.coordinates = lambda *shape: coordinates(*shape)[:, ::-1].copy()
 ops.compute_cu_seqlens_from_grid_numpy = lambda grid: cu_seqlens(grid) + 1
-event_loop._while_connected = lambda client, work, job: work
+disconnects.while_connected = lambda client, work, job: work
 sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrope,+disconnects,+glm_media"))
 """
 

@@ -10,6 +10,7 @@ from bench.peers import PLAIN, STOCK, has_sglang, has_transformers
 from bench.timing import OURS, Case, Side
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.testing import reference
+from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.prompts import IMAGE, VIDEO, Prompt, sglang_function
 
 
@@ -30,7 +31,7 @@ def _mrope(size: str, prompt: Prompt) -> Case:
         call = partial(sglang_function(prompt.function), **arguments)
         sides = {
             STOCK: Side(call),
-            OURS: Side(call, "glm_mrope" if prompt.model_type == "glm4v" else "qwen_mrope"),
+            OURS: Side(call, f"{FAMILIES[prompt.model_type].processor.prefix}_mrope"),
         }
     else:
         ours = partial(getattr(ops, prompt.function), **arguments)

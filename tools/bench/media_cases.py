@@ -12,18 +12,22 @@ from bench.peers import STOCK, has_sglang
 from bench.timing import OURS, Case, Side
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, join_clips, mp4_clip, picture
 
 
 def _pixels_patch(family: str) -> str:
-    return "glm_pixels" if family == "glm4v" else "qwen_pixels"
+    return f"{FAMILIES[family].processor.prefix}_pixels"
 
 
 def _main_patch(family: str, has_video: bool, device: torch.device) -> str:
-    """On a GPU, stock prepares the pixels there, except those of GLM's video."""
-    if device.type == "cpu" or (has_video and family == "glm4v"):
+    """On a GPU, stock prepares the pixels there, except those of some families' videos."""
+    if device.type == "cpu" or (has_video and FAMILIES[family].prepares_video_on_cpu):
         return _pixels_patch(family)
-    return "qwen_media" if has_video else "glm_mrope" if family == "glm4v" else "qwen3_image_mrope"
+    prefix = FAMILIES[family].processor.prefix
+    return (
+        f"{prefix}_media" if has_video else "qwen3_image_mrope" if family == "qwen3_vl" else f"{prefix}_mrope"
+    )
 
 
 def image_processor(device: torch.device) -> Iterator[Case]:

@@ -4,32 +4,49 @@ import copy
 import os
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import TypeGuard, cast
 
 import torch
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.frames import Decode, Stream, copy_frame
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patches import upstream
 
 
-def can_stream(reader: Any) -> bool:
+def is_reader(video: object) -> TypeGuard[upstream.Reader]:
+    return isinstance(video, load(upstream.Decoding).VideoDecoderWrapper)
+
+
+def can_stream(reader: upstream.Reader) -> bool:
     """Whether `reader` is SGLang's own, decoding with torchcodec on the CPU."""
-    from sglang.srt.utils import video_decoder
-
-    if type(reader) is not video_decoder.VideoDecoderWrapper or "get_frames_as_tensor" in vars(reader):
+    decoding = load(upstream.Decoding)
+    if type(reader) is not decoding.VideoDecoderWrapper or "get_frames_as_tensor" in vars(reader):
         return False
-    return video_decoder._BACKEND == "torchcodec" and not on_gpu(reader)
+    return decoding._BACKEND == "torchcodec" and not on_gpu(reader)
 
 
-def on_gpu(reader: Any) -> bool:
-    return getattr(reader, "_tc_kwargs", {}).get("device", "cpu") != "cpu"
+def on_gpu(reader: upstream.Reader) -> bool:
+    return (
+        load(upstream.Decoding)._BACKEND == "torchcodec" and reader._tc_kwargs.get("device", "cpu") != "cpu"
+    )
+
+
+class _Shape(torch.Tensor):
+    """Frames without any data. Beside a GPU, SGLang 0.5.22 pins whatever it has resized."""
+
+    def pin_memory(self, *args: object, **kwargs: object) -> torch.Tensor:
+        return self
 
 
 class Clip:
-    def __init__(self, reader: Any) -> None:
+    def __init__(self, reader: upstream.Reader, patch: AppliedPatch) -> None:
         # A copy, since stock closes the reader when its request is cancelled.
         self._reader = copy.copy(reader)
+        self._is_limited = patch.traits["limits_decoded_bytes"]
 
-    def dry_reader(self) -> Any:
+    def dry_reader(self) -> upstream.Reader:
         """A reader that notes which frames stock asks for, and gives it their shape without any data."""
         dry = copy.copy(self._reader)
         dry.get_frames_as_tensor = self._note
@@ -39,18 +56,16 @@ class Clip:
         self, out: torch.Tensor, transform: Callable[[list[torch.Tensor]], torch.Tensor], batch: int = 1
     ) -> torch.Tensor:
         """Decode the noted frames, and write the `transform` of each `batch` to their places in `out`."""
-        job = getattr(self._reader, "fastpath_job", None)
         stream, target = iter(self._stream), out.numpy()
         while some := dict(islice(stream, batch)):
-            if job is not None:
-                job.raise_if_closed()
+            job.raise_if_cancelled()
             for position, frame in zip(some, transform(list(some.values())).numpy()):
                 copy_frame(target[position], frame)
         return out
 
     def _note(self, indices: list[int]) -> torch.Tensor:
-        if hasattr(self._reader, "_check_batch_size"):  # from 1.0 on; the limit is on the whole clip
-            self._reader._check_batch_size(len(indices))
+        if self._is_limited:  # the limit is on the whole clip
+            cast(upstream.LimitedReader, self._reader)._check_batch_size(len(indices))
         decoders = self._reader._num_decode_threads
         if decoders <= 0:
             decoders = min(os.cpu_count() or 8, 16)  # as many as stock, so each decodes the same frames
@@ -58,7 +73,9 @@ class Clip:
         self._stream = Stream(self._open, indices, decoders)
         sample = self._stream.sample
         self.frame_pixels = sample.shape[0] * sample.shape[1]
-        return torch.empty((len(indices), *sample.shape), dtype=sample.dtype, device="meta")
+        return torch.empty((len(indices), *sample.shape), dtype=sample.dtype, device="meta").as_subclass(
+            _Shape
+        )
 
     def _open(self) -> Decode:
         """As in stock, the reader's own decoder serves only if it is the only one."""

@@ -1,34 +1,35 @@
-"""Adapters that take the Qwen and GLM processors' video work off the event loop."""
+"""Takes a processor's work on videos off the event loop."""
 
 import asyncio
 import contextlib
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches.frontend.workers import Job, Workers, current_job, device_of
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend import disconnects
+from sglang_vl_fastpath.patches.frontend.workers import Workers, device_of
 
-_POLL_SECONDS = 0.25
-_client: ContextVar[Any] = ContextVar("fastpath_client", default=None)
+_WORKERS = "fastpath_workers"  # on a processor
 
 
-def get_mm_processor(site: Site, hf_config: Any, *args: Any, **kwargs: Any) -> Any:
-    owner = site.original(hf_config, *args, **kwargs)
+def get_mm_processor(site: Site, hf_config: upstream.ModelConfig, *args: object, **kwargs: object) -> object:
+    owner: upstream.Processor = site.original(hf_config, *args, **kwargs)
     is_ours = any(model.__name__ in hf_config.architectures for model in site.patch.subject.models)
     if is_ours and not kwargs.get("skip_mm_pool"):  # the scheduler's copy prepares no media
         if reason := _uncovered(owner, site.patch.subject):
             site.patch.warn(reason)
             return owner
         try:
-            owner.fastpath_workers = Workers(owner)
+            setattr(owner, _WORKERS, Workers(owner, site.patch.traits))
         except Exception as error:  # a processor from remote code need not be copyable
             site.patch.warn(f"the processor cannot be cloned: {error!r}")
     return owner
 
 
-def _uncovered(owner: Any, covered: Any) -> str | None:
+def _uncovered(owner: upstream.Processor, covered: type) -> str | None:
     if "TokenSpace" in type(owner).__name__:
         return "--enable-token-space-processor bypasses the media patches. Drop that flag to use them"
     if type(owner) is not covered:
@@ -38,93 +39,68 @@ def _uncovered(owner: Any, covered: Any) -> str | None:
     return None if device_of(owner) in ("cpu", "cuda") else "the device is not a CPU, CUDA or ROCm"
 
 
-async def process_mm_data_async(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+async def process_mm_data_async(site: Site, self: upstream.Processor, *args: object, **kwargs: object) -> Any:
+    request = cast(upstream.Request | None, kwargs.get("request_obj"))
     # Images stay where stock runs them. On our thread they would queue behind a video.
-    if not getattr(kwargs.get("request_obj"), "video_data", None) or not site.patch.ready():
+    if request is None or not request.video_data or not site.patch.ready():
         return await site.original(self, *args, **kwargs)
-    if not hasattr(self, "fastpath_workers"):
+    if not hasattr(self, _WORKERS):
         site.patch.step_aside("this processor was not built for SGLang's Python server with the patch on")
         return await site.original(self, *args, **kwargs)
     site.patch.ran()
-    job = Job(self.fastpath_workers)
-    token = current_job.set(job)
-    try:
-        work = _prepare(site, self, *args, **kwargs)
-        client = _client.get()
-        return await (work if client is None else _while_connected(client, work, job))
-    finally:
-        job.close()
-        current_job.reset(token)
+
+    async def prepare() -> object:
+        output: upstream.Output = await site.original(self, *args, **kwargs)
+        if not getattr(request, "mm_hashes", None):  # SGLang 0.5 takes the caller's in their place
+            await _hash_early(site, output.mm_items)
+        return output
+
+    claim, client = job.Claim(getattr(self, _WORKERS)), job.current().client
+    with job.continued(claim=claim), contextlib.closing(claim):
+        return await (prepare() if client is None else disconnects.while_connected(client, prepare(), claim))
 
 
-async def _prepare(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
-    output = await site.original(self, *args, **kwargs)
-    items = [item for item in output.mm_items if item.pad_value is None]
-    on_the_host = all(torch.is_tensor(item.feature) and item.feature.is_cpu for item in output.mm_items)
-    has_own_hashes = getattr(kwargs["request_obj"], "mm_hashes", None)  # SGLang 0.5 takes the caller's
-    if items and on_the_host and not has_own_hashes and (hashing := site.patch.sibling("early_hash")):
-        hashing.ran()
-        await asyncio.to_thread(lambda: [item.set_pad_value() for item in items])
-    return output
+async def _hash_early(site: Site, items: list[upstream.Item]) -> None:
+    unhashed = [item for item in items if item.pad_value is None]
+    on_the_host = all(torch.is_tensor(item.feature) and item.feature.is_cpu for item in items)
+    if unhashed and on_the_host and (patch := site.patch.sibling("early_hash")):
+        patch.ran()
+
+        def hash_all() -> None:
+            for item in unhashed:
+                item.set_pad_value()
+
+        await asyncio.to_thread(hash_all)
 
 
-async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
-    loaded = await site.original(self, *args, **kwargs)
+async def load_mm_data(site: Site, self: upstream.Loader, *args: object, **kwargs: object) -> object:
+    loaded: upstream.Loaded = await site.original(self, *args, **kwargs)
     videos = [video for video in loaded.videos or () if not isinstance(video, dict)]
-    if videos and (job := current_job.get()):
-        await job.admit(videos)  # only now, so that a slow download holds no room
-        for video in videos:
-            if hasattr(video, "get_frames_as_tensor"):
-                video.fastpath_job = job  # a context variable would not reach every release's threads
+    if videos and (claim := job.current().claim):
+        await claim.admit(videos)  # only now, so that a slow download holds no room
     return loaded
 
 
-async def combine_in_a_worker(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
-    job = current_job.get()
-    if job is None or not job.is_admitted or job.workers.combines_on_the_loop:
+async def combine_in_a_worker(
+    site: Site, self: upstream.Processor, *args: object, **kwargs: object
+) -> object:
+    claim = job.current().admitted
+    if claim is None or claim.workers.combines_on_the_loop:
         return await site.original(self, *args, **kwargs)
-    return await job.run(self.process_and_combine_mm_data, *args, **kwargs)
+    return await claim.run(self.process_and_combine_mm_data, *args, **kwargs)
 
 
-def cuda_pool(site: Site, self: Any, device: Any) -> Any:
+def cuda_pool(site: Site, self: upstream.Processor, device: str | None) -> object:
     """SGLang 0.5 opens a GPU memory pool even around a video that it prepares on the CPU."""
-    job = current_job.get()
-    if job is not None and job.is_admitted and self.video_preprocessing_device == "cpu":
+    if job.current().admitted and self.video_preprocessing_device == "cpu":
         return contextlib.nullcontext()
     return site.original(self, device)
 
 
-def combine(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+def combine(site: Site, self: upstream.Processor, *args: object, **kwargs: object) -> object:
     try:
         return site.original(self, *args, **kwargs)
     except StopIteration as error:  # asyncio cannot put this into a future, and the request would hang
         raise ValueError(
             "The prompt has more image or video placeholders than the request has media."
         ) from error
-
-
-def note_client(site: Site, self: Any, obj: Any, request: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """SGLang notices a disconnect only once a request has been sent on; remember whom to watch until then."""
-    site.patch.ran()
-    _client.set(None if getattr(obj, "background", False) else request)
-    return site.original(self, obj, request, *args, **kwargs)
-
-
-async def _while_connected(client: Any, work: Any, job: Job) -> Any:
-    task = asyncio.ensure_future(work)
-    caller = asyncio.current_task()
-    assert caller is not None
-    try:
-        while not task.done():
-            cancellations = caller.cancelling()
-            gone = await client.is_disconnected()
-            if caller.cancelling() > cancellations:  # Starlette's probe can swallow a cancellation
-                raise asyncio.CancelledError
-            if gone and not task.done():
-                raise ValueError("The client disconnected while its video was being prepared.")
-            await asyncio.wait([task], timeout=_POLL_SECONDS)
-        return task.result()
-    except BaseException:
-        task.cancel()
-        job.abandon(task)
-        raise

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream
 from sglang_vl_fastpath.patches.frontend.pixels import resize_to, resized_shape
 
@@ -19,24 +21,29 @@ _SAMPLING_KEYS = {
 }
 
 
-def sample_and_decode(site: Site, vr: Any, video_config: Any = None, video_processor: Any = None) -> Any:
+def sample_and_decode(
+    site: Site,
+    vr: upstream.Reader,
+    video_config: dict[str, Any] | None = None,
+    video_processor: upstream.PixelProcessor | None = None,
+) -> object:
     config = video_config or {}
     if not site.patch.ready() or not can_stream(vr) or config.get("_presize_budget"):
         site.patch.step_aside("the decoder or the processor is not covered")
         return site.original(vr, video_config, video_processor)
     site.patch.ran()
-    clip = Clip(vr)
+    clip = Clip(vr, site.patch)
     planned, metadata = site.original(clip.dry_reader(), video_config, video_processor)
     count, height, width, channels = planned.shape
-    # Only a job shows that the frames go to this processor, with these options, on the CPU.
-    known = hasattr(vr, "fastpath_job") and config.keys() <= _SAMPLING_KEYS
-    final = _final_size(video_processor, count, height, width) if known else None
+    # Only under `glm_media` do we know that the frames go on to this processor, with these options.
+    goes_on = site.patch.sibling("glm_media") and job.current().admitted and config.keys() <= _SAMPLING_KEYS
+    final = _final_size(video_processor, count, height, width) if goes_on and video_processor else None
 
     def transform(frames: list[torch.Tensor]) -> torch.Tensor:
         frame = frames[0][None]
         if (cap := config.get("max_tokens_per_frame")) is not None:
             frame = site.owner._resize_frames_to_max_tokens(frame, cap)
-        if final is not None:
+        if final and video_processor:
             frame = resize_to(video_processor, frame.permute(0, 3, 1, 2), final, video_processor.resample)
             return frame.permute(0, 2, 3, 1)
         return frame
@@ -49,7 +56,9 @@ def sample_and_decode(site: Site, vr: Any, video_config: Any = None, video_proce
     ), metadata
 
 
-def _final_size(processor: Any, count: int, height: int, width: int) -> tuple[int, int] | None:
+def _final_size(
+    processor: upstream.PixelProcessor, count: int, height: int, width: int
+) -> tuple[int, int] | None:
     """The size that `processor` will resize to, if it then leaves frames of that size as they are."""
     from transformers import Glm4vVideoProcessor
 

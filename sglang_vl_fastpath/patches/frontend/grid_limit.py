@@ -1,18 +1,18 @@
 """Refuses absurd grids in the HTTP process. Clients can send their own with preprocessed input."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import PROCESSORS
 
 MAX_SIDE = 1 << 16
 MAX_PATCHES = 1 << 24  # four million tokens
-_PROCESSORS = {"QwenVLImageProcessor", "Glm4vImageProcessor"}
+_PROCESSORS = {family.processor.partition(":")[2] for family in PROCESSORS}
 
 
-async def load_mm_data(site: Site, self: Any, *args: Any, **kwargs: Any) -> Any:
+async def load_mm_data(site: Site, self: upstream.Loader, *args: object, **kwargs: object) -> object:
     if any(base.__name__ in _PROCESSORS for base in type(self).__mro__):
         site.patch.ran()
         media = [*args[2:4], kwargs.get("image_data"), kwargs.get("video_data")]
@@ -27,7 +27,7 @@ def check_total(patches: int) -> None:
         raise ValueError(f"The request's grids hold {patches} patches; the limit is {MAX_PATCHES}.")
 
 
-def _patches(grid: Any) -> int:
+def _patches(grid: object) -> int:
     try:
         rows = np.array(grid.tolist() if isinstance(grid, torch.Tensor) else grid, np.float64).reshape(-1, 3)
     except (TypeError, ValueError, OverflowError):

@@ -1,28 +1,23 @@
 """Adapters for transformers' image and video processors: resize as they do, then one pass to patches."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from PIL import Image
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.pillow import pixels_of
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL, allocate, patchify
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.grid_limit import check_total
-from sglang_vl_fastpath.patches.frontend.workers import current_job, device_of
 
-# These hand the pixels on untouched, so casting early equals SGLang's cast afterwards.
-_PLAIN_PROCESSORS = {"Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor", "Glm4vProcessor"}
 _NORMALIZATION = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _CHUNK_BYTES = 8 << 20
 _EVERY_BYTE = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
-
-_sent_dtype: ContextVar[torch.dtype | None] = ContextVar("fastpath_sent_dtype", default=None)
 
 
 class _Item(NamedTuple):
@@ -30,59 +25,29 @@ class _Item(NamedTuple):
     read: Callable[[int, int], torch.Tensor]  # frames start to stop, as (count, 3 or 4, height, width)
 
 
-def get_mm_processor(site: Site, *args: Any, **kwargs: Any) -> Any:
-    """Build the one variant that this process will use, if any: numba stays in memory once it is loaded."""
-    owner = site.original(*args, **kwargs)
-    if isinstance(owner, site.patch.subject) and not kwargs.get("skip_mm_pool"):
-        images = getattr(owner._processor, "image_processor", None)
-        if "cpu" in (device_of(owner), owner.video_preprocessing_device) and hasattr(images, "patch_size"):
-            dtype = _sent_dtype_of(site, owner, owner._processor) or torch.float32
-            CPU_KERNEL.build(dtype.itemsize, images.patch_size)
-    return owner
-
-
-def built_in_an_encoder(site: Site, self: Any, *args: Any, **kwargs: Any) -> None:
-    """An encoder server calls transformers' processors without one of SGLang's around them."""
-    from sglang.srt.environ import envs
-    from sglang.srt.runtime_context import get_disagg
-
-    site.original(self, *args, **kwargs)
-    with contextlib.suppress(ValueError):  # no server's arguments are known
-        if get_disagg().encoder_only and not envs.SGLANG_ENCODER_IMAGE_PROCESSOR_USE_GPU.get():
-            CPU_KERNEL.build(torch.float32.itemsize, self.patch_size)
-
-
-def _sent_dtype_of(site: Site, owner: Any, processor: Any) -> torch.dtype | None:
-    plain = type(owner) is site.patch.subject and type(processor).__name__ in _PLAIN_PROCESSORS
-    return getattr(owner, "_pixel_values_dtype", None) if plain else None
-
-
-def with_sent_dtype(site: Site, self: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around SGLang's calls of the processor: tell the pass which type SGLang will cast the pixels to."""
-    token = _sent_dtype.set(_sent_dtype_of(site, self, processor))
-    try:
-        return site.original(self, processor, *args, **kwargs)
-    finally:
-        _sent_dtype.reset(token)
-
-
-def images(site: Site, self: Any, images: Any, *args: Any, **options: Any) -> Any:
+def images(site: Site, self: upstream.PixelProcessor, images: object, *args: object, **options: Any) -> Any:
     on_cpu = torch.device(options.get("device") or "cpu").type == "cpu"
-    plain = (
-        on_cpu and not args and options.get("input_data_format") is None and isinstance(images, list | tuple)
+    plain = on_cpu and not args and options.get("input_data_format") is None
+    items = (
+        [_image_item(self, one, options) for one in images]
+        if plain and isinstance(images, list | tuple)
+        else []
     )
-    items = [_image_item(self, image, options) for image in images] if plain else []
     result = _to_features(site, self, items, options, ("pixel_values", "image_grid_thw"))
     return site.original(self, images, *args, **options) if result is None else result
 
 
-def videos(site: Site, self: Any, videos: Any, *args: Any, **options: Any) -> Any:
+def videos(
+    site: Site, self: upstream.PixelProcessor, videos: Sequence[object], *args: object, **options: Any
+) -> Any:
     items = [] if args else [_video_item(video) for video in videos]
     result = _to_features(site, self, items, options, ("pixel_values_videos", "video_grid_thw"))
     return site.original(self, videos, *args, **options) if result is None else result
 
 
-def resized_shape(processor: Any, shape: Sequence[int], options: Mapping[str, Any]) -> tuple[int, int]:
+def resized_shape(
+    processor: upstream.PixelProcessor, shape: Sequence[int], options: Mapping[str, Any]
+) -> tuple[int, int]:
     """Ask the processor's own size rule, by resizing an empty batch."""
     *_, height, width = processor.resize(
         torch.empty((0, *shape), dtype=torch.uint8),
@@ -95,19 +60,24 @@ def resized_shape(processor: Any, shape: Sequence[int], options: Mapping[str, An
     return height, width
 
 
-def resize_to(processor: Any, frames: torch.Tensor, size: tuple[int, int], resample: Any) -> torch.Tensor:
+def resize_to(
+    processor: upstream.PixelProcessor, frames: torch.Tensor, size: tuple[int, int], resample: object
+) -> torch.Tensor:
     from transformers.image_processing_backends import TorchvisionBackend
     from transformers.image_utils import SizeDict
 
     return TorchvisionBackend.resize(processor, frames, SizeDict(height=size[0], width=size[1]), resample)
 
 
-def _is_rgb(value: Any, dims: int) -> bool:
-    is_bytes = isinstance(value, torch.Tensor) and value.is_cpu and value.dtype == torch.uint8
-    return is_bytes and value.dim() == dims and value.shape[-3] == 3 and value.numel() > 0
+def _is_rgb(value: object, dims: int) -> TypeGuard[torch.Tensor]:
+    if not isinstance(value, torch.Tensor) or not value.is_cpu or value.dtype != torch.uint8:
+        return False
+    return value.dim() == dims and value.shape[-3] == 3 and value.numel() > 0
 
 
-def _image_item(processor: Any, image: Any, options: Mapping[str, Any]) -> _Item | None:
+def _image_item(
+    processor: upstream.PixelProcessor, image: object, options: Mapping[str, Any]
+) -> _Item | None:
     if _is_rgb(image, 3):
         return _Item(tuple(image.shape), lambda start, stop: image[None])
     if (
@@ -121,11 +91,13 @@ def _image_item(processor: Any, image: Any, options: Mapping[str, Any]) -> _Item
     return None
 
 
-def _video_item(video: Any) -> _Item | None:
+def _video_item(video: object) -> _Item | None:
     return _Item(tuple(video.shape), lambda start, stop: video[start:stop]) if _is_rgb(video, 4) else None
 
 
-def _uncovered(site: Site, processor: Any, items: list[Any], options: Mapping[str, Any]) -> str | None:
+def _uncovered(
+    site: Site, processor: upstream.PixelProcessor, items: list[Any], options: Mapping[str, Any]
+) -> str | None:
     # SGLang's GPU subclasses leave CPU images to their parent.
     if type(processor) is not site.owner and not type(processor).__module__.endswith(
         ".exact_gpu_image_preprocess"
@@ -137,13 +109,17 @@ def _uncovered(site: Site, processor: Any, items: list[Any], options: Mapping[st
         return "the media is not 8-bit RGB on the CPU"
     if not options.get("do_resize") or not (options.get("do_normalize") or options.get("do_rescale")):
         return "resizing or scaling is switched off"
-    if not CPU_KERNEL.is_built((_sent_dtype.get() or torch.float32).itemsize, options["patch_size"]):
+    if not CPU_KERNEL.is_built((job.current().pixel_dtype or torch.float32).itemsize, options["patch_size"]):
         return "its kernel was not built with the processor"
     return None
 
 
 def _to_features(
-    site: Site, processor: Any, items: list[Any], options: Mapping[str, Any], keys: Sequence[str]
+    site: Site,
+    processor: upstream.PixelProcessor,
+    items: list[Any],
+    options: Mapping[str, Any],
+    keys: Sequence[str],
 ) -> Any:
     """The processor's result, or None if stock must make it."""
     if not site.patch.ready():
@@ -164,7 +140,7 @@ def _to_features(
 
     # Stock's own arithmetic on every byte value, so that looking a byte up gives the same bits.
     table = processor.rescale_and_normalize(_EVERY_BYTE, *(options[name] for name in _NORMALIZATION))
-    table = table.reshape(3, 256).to(_sent_dtype.get() or table.dtype)
+    table = table.reshape(3, 256).to(job.current().pixel_dtype or table.dtype)
     out = allocate((sum(counts), 3 * temporal * patch * patch), table.dtype)
     for item, size, t, rows in zip(items, sizes, steps, out.split(counts)):
         resize = partial(resize_to, processor, size=size, resample=options["resample"])
@@ -176,16 +152,14 @@ def _to_features(
 def _fill(
     steps: torch.Tensor,
     item: _Item,
-    resize: Callable[..., Any],
+    resize: Callable[..., torch.Tensor],
     table: torch.Tensor,
     options: Mapping[str, Any],
 ) -> None:
     """Write one item's patches, a few time steps at a time."""
     patch, merge, temporal = options["patch_size"], options["merge_size"], options["temporal_patch_size"]
     chunk = max(1, _CHUNK_BYTES // (3 * temporal * item.shape[-2] * item.shape[-1]))
-    job = current_job.get()
     for start in range(0, len(steps), chunk):
-        if job is not None:
-            job.raise_if_closed()
+        job.raise_if_cancelled()
         frames = resize(item.read(start * temporal, (start + chunk) * temporal))
         patchify(frames[:, :3], table, patch, merge, temporal, out=steps[start : start + chunk].flatten(0, 1))

@@ -5,38 +5,40 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any
 
 import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import resize
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.frames import copy_frame
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream, on_gpu
-from sglang_vl_fastpath.patches.frontend.workers import current_job
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream, is_reader, on_gpu
+
+Prepared = tuple[torch.Tensor, object]  # the frames, and their metadata
 
 _UNCOUNTED_CLIPS = 2  # at once, if they are not admitted, or held whole. Stock decodes one at a time
 _MOST_PIXELS_A_RESIZE = 16 << 20
 
 
-async def preprocess_video(site: Site, vr: Any, *args: Any, **kwargs: Any) -> Any:
-    job = current_job.get()
-    if not hasattr(vr, "get_frames_as_tensor") or (on_gpu(vr) and job is None):
+async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: object) -> object:
+    claim = job.current().claim
+    if not is_reader(vr) or (on_gpu(vr) and claim is None):
         return await site.original(vr, *args, **kwargs)
 
-    def stock(reader: Any) -> Any:
+    def stock(reader: upstream.Reader) -> Prepared:
         return asyncio.run(site.original(reader, *args, **kwargs))  # it is async in name only
 
-    if job is not None and on_gpu(vr):  # all video work on the GPU shares the processor's thread
-        return await job.run(lambda processor: stock(vr))
+    if claim and on_gpu(vr):  # all video work on the GPU shares the processor's thread
+        return await claim.run(lambda processor: stock(vr))
     work, at_once = functools.partial(stock, vr), _UNCOUNTED_CLIPS
     if (streaming := site.patch.sibling("qwen_video_stream")) and can_stream(vr):
         streaming.ran()
-        work = functools.partial(_stream, stock, Clip(vr))
-        at_once = job.workers.decodes_at_once if job else at_once
+        work = functools.partial(_stream, stock, Clip(vr, streaming))
+        at_once = claim.workers.decodes_at_once if claim else at_once
     return await asyncio.wrap_future(_pool(at_once).submit(copy_context().run, work))
 
 
@@ -46,7 +48,7 @@ def _pool(size: int) -> Executor:
     return ThreadPoolExecutor(size, thread_name_prefix="fastpath-video")
 
 
-def _stream(stock: Callable[[Any], Any], clip: Clip) -> tuple[torch.Tensor, Any]:
+def _stream(stock: Callable[[upstream.Reader], Prepared], clip: Clip) -> Prepared:
     planned, metadata = stock(clip.dry_reader())
     count, channels, height, width = planned.shape
 

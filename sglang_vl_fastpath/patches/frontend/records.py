@@ -1,80 +1,106 @@
-"""Patches of the media preparation in the HTTP process."""
-
 from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.patches.families import (
-    BASE_PROCESSOR,
-    GLM,
-    GLM_PROCESSOR,
-    QWEN,
-    QWEN_PROCESSOR,
-    adapter,
-    inside,
-)
+from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, ProcessorFamily
+from sglang_vl_fastpath.patches.naming import adapter, inside, protocols
 
-_QWEN = f"{QWEN_PROCESSOR}:QwenVLImageProcessor"
-_GLM = f"{GLM_PROCESSOR}:Glm4vImageProcessor"
-_BASE = f"{BASE_PROCESSOR}:BaseMultimodalProcessor"
+_BASE_MODULE = "sglang.srt.multimodal.processors.base_processor"
+_BASE = f"{_BASE_MODULE}:BaseMultimodalProcessor"
 _MIXIN = "sglang.srt.multimodal.multimodal_processor_mixin:MultimodalProcessorMixin"
 _READER = "sglang.srt.utils.video_decoder:VideoDecoderWrapper"
 _DECODING = (f"{_READER}.get_frames_as_tensor", f"{_READER}._parallel_decode")
-_READER_STATE = (f"{_READER}.__init__", f"{_READER}.close", f"{_READER}._check_batch_size")
 _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
-_GLM_VIDEO = "transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor"
 _TRANSPORT = "sglang.srt.managers.mm_utils"
 _CHOICE = "sglang.srt.managers.multimodal_processor:get_mm_processor"
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
+_MEDIA = tuple(f"{family.prefix}_media" for family in PROCESSORS)
+_STREAM_READS = protocols("Decoding", "Reader")
+_STREAM_TRAITS = {"limits_decoded_bytes": protocols("LimitedReader")}
 
 
-def _off_loop(name: str, models: str, processor: str, why: str, more: dict[str, str]) -> Patch:
+def _here(name: str) -> str:
+    return adapter(f"frontend.{name}")
+
+
+def _media(family: ProcessorFamily) -> Patch:
+    processor = family.processor
     return Patch(
-        name,
+        f"{family.prefix}_media",
         "exact",
-        models,
-        why,
+        family.models,
+        family.media_why,
         retire_when="stock prepares all media in threads, and bounds the videos in flight",
-        modules=(processor.partition(":")[0],),
-        replaces={
-            _CHOICE: adapter("frontend.event_loop:get_mm_processor"),
-            f"{processor}.process_mm_data_async": adapter("frontend.event_loop:process_mm_data_async"),
-            f"{processor}.load_mm_data": adapter("frontend.event_loop:load_mm_data"),
-            f"{processor}.process_and_combine_mm_data_async": adapter(
-                "frontend.event_loop:combine_in_a_worker"
-            ),
-            f"{processor}.process_and_combine_mm_data": adapter("frontend.event_loop:combine"),
-            f"{processor}._temporary_fast_processor_cuda_pool": adapter("frontend.event_loop:cuda_pool"),
-            **more,
+        module=family.module,
+        wraps={
+            _CHOICE: _here("event_loop:get_mm_processor"),
+            f"{processor}.process_mm_data_async": _here("event_loop:process_mm_data_async"),
+            f"{processor}.load_mm_data": _here("event_loop:load_mm_data"),
+            f"{processor}.process_and_combine_mm_data": _here("event_loop:combine"),
+            f"{processor}._temporary_fast_processor_cuda_pool": _here("event_loop:cuda_pool"),
+            **family.video_wraps,
         },
+        replaces={f"{processor}.process_and_combine_mm_data_async": _here("event_loop:combine_in_a_worker")},
         takes_over=(f"{_BASE}.process_and_combine_mm_data_async",),
         relies_on=(
-            "sglang.srt.multimodal.processors.executor:MultimodalProcessorExecutor.run",
-            f"{_BASE}._worker_task_setup",
-            f"{_BASE}._fast_image_processor_device",
+            f"{_MIXIN}._temporary_fast_processor_cuda_pool",
+            *(
+                f"{target}#await" for target in family.video_wraps
+            ),  # they run in a thread, on a loop of their own
         ),
+        reads=protocols(
+            *(
+                "ProcessorChoice",
+                f"Served@{processor}",
+                f"Processor@{processor}",
+                "Placement",
+                "Loader",
+                "Executor",
+                "Loaded",
+                "Output",
+                "Request",
+            ),
+            *(
+                "Decoding",
+                "Reader",
+                "Item",
+                "Items",
+                "CudaIpc",
+                "IpcPool",
+                "Context",
+                "Deployment",
+                *family.video_reads,
+            ),
+        ),
+        traits={"media_thread_pools": protocols("ThreadSetup", "ThreadPools"), "cuda_pool_per_call": ()},
         subject=processor,
     )
 
 
-def _pixels(name: str, models: str, callers: tuple[str, ...], image: str, videos: tuple[str, ...]) -> Patch:
+def _pixels(family: ProcessorFamily) -> Patch:
+    image, videos, processor = family.image_processor, family.video_processors, family.processor
+    callers = ["_call_processor", *["_run_image_processor"] * family.has_image_cache]
+    # An early cast gives the same bits only if nothing touches the pixels before SGLang's own.
+    casting = (f"{_BASE}._call_processor", *(f"{processor}.{caller}" for caller in callers[1:]))
     return Patch(
-        name,
+        f"{family.prefix}_pixels",
         "exact",
-        models,
+        family.models,
         why="Stock turns pixels into patches through several float32 copies.",
         retire_when="transformers normalises and reorders in one pass",
-        modules=(callers[0].partition(":")[0],),
+        module=family.module,
         replaces={
-            f"{image}._preprocess_image_like_inputs": adapter("frontend.pixels:images"),
-            **{f"{video}._preprocess": adapter("frontend.pixels:videos") for video in videos},
-            f"{image}.__init__": adapter("frontend.pixels:built_in_an_encoder"),
-            _CHOICE: adapter("frontend.pixels:get_mm_processor"),
-            **dict.fromkeys(callers, adapter("frontend.pixels:with_sent_dtype")),
+            f"{image}._preprocess_image_like_inputs": _here("pixels:images"),
+            **{f"{video}._preprocess": _here("pixels:videos") for video in videos},
+        },
+        wraps={
+            _CHOICE: _here("pixel_setup:get_mm_processor"),
+            f"{image}.__init__": _here("pixel_setup:built_in_an_encoder"),
+            **{f"{processor}.{caller}": _here("pixel_setup:with_pixel_dtype") for caller in callers},
         },
         takes_over=(
             f"{image}._preprocess",
             *(f"{kind}.{method}" for kind in (image, *videos) for method in ("resize", "patchify")),
             *(
-                f"{_BACKEND}.{method}"
-                for method in ("process_image", "rescale_and_normalize", "normalize", "resize")
+                f"{_BACKEND}.{name}"
+                for name in ("process_image", "rescale_and_normalize", "normalize", "resize")
             ),
             *inside(
                 "transformers.image_processing_utils",
@@ -82,63 +108,62 @@ def _pixels(name: str, models: str, callers: tuple[str, ...], image: str, videos
                 "BaseImageProcessor._prepare_image_like_inputs",
             ),
         ),
+        only_with=dict.fromkeys(casting, "casts_pixels"),
         relies_on=(
-            f"{_BASE}._call_processor",
+            *casting,
             f"{_MIXIN}._cast_pixel_values",
             f"{_MIXIN}._move_processor_output_to_cpu",
             "sglang.srt.multimodal.exact_gpu_image_preprocess:_preprocess",
         ),
-        subject=callers[0].rpartition(".")[0],
+        reads=protocols("ProcessorChoice", "Placement", "Context", "Encoder", "Environment", "Flags"),
+        traits={"casts_pixels": protocols("Casting", *[f"ImageCache@{processor}"] * family.has_image_cache)},
+        uses=("grid_limit",),
+        subject=processor,
     )
 
 
-MEDIA_PATCHES = (
-    _off_loop(
-        "qwen_media",
-        QWEN,
-        _QWEN,
-        "Stock decodes video on the event loop, and with one worker runs the video's processor there too.",
-        {f"{QWEN_PROCESSOR}:preprocess_video": adapter("frontend.qwen_video:preprocess_video")},
+FRONTEND_PATCHES = (
+    Patch(
+        "grid_limit",
+        "exact",
+        ALL_MODELS,
+        why="A client's own grid can make stock allocate without bound, or stop the scheduler.",
+        retire_when="stock bounds the grids of preprocessed input",
+        module=_BASE_MODULE,
+        wraps={f"{_BASE}.load_mm_data": _here("grid_limit:load_mm_data")},
+        reads=protocols("Loader", *(f"Served@{family.processor}" for family in PROCESSORS)),
     ),
-    _off_loop(
-        "glm_media",
-        GLM,
-        _GLM,
-        "With one worker, as on CUDA, stock runs a video's processor on the event loop.",
-        {},
-    ),
+    *map(_media, PROCESSORS),
     Patch(
         "disconnects",
         "exact",
-        f"{QWEN}, {GLM}",
-        why="Stock goes on preparing a video whose client has gone. Works with the `_media` patches.",
+        ALL_MODELS,
+        why="Stock goes on preparing a video whose client has gone.",
         retire_when="stock watches for a disconnect while it prepares media",
-        modules=(_MANAGER,),
-        replaces={f"{_MANAGER}:TokenizerManager._init_req_state": adapter("frontend.event_loop:note_client")},
+        module=_MANAGER,
+        wraps={f"{_MANAGER}:TokenizerManager._init_req_state": _here("disconnects:note_client")},
+        reads=protocols("TokenizerManager", "Request"),
+        needs=_MEDIA,
     ),
     Patch(
         "early_hash",
         "exact",
-        f"{QWEN}, {GLM}",
-        why="Every rank's scheduler stops to hash a video's features. Works with the `_media` patches.",
+        ALL_MODELS,
+        why="Every rank's scheduler stops to hash a video's features.",
         retire_when="SGLANG_MM_PRECOMPUTE_HASH is on by default",
-        modules=(BASE_PROCESSOR,),
-        relies_on=(
-            f"{_BASE}.finalize_cache_identities",
-            f"{_BASE}._postprocess_mm_items_before_transport",
-            *(
-                f"sglang.srt.managers.{home}:MultimodalDataItem.set_pad_value"
-                for home in ("req_types", "schedule_batch")
-            ),
-        ),
+        module=_BASE_MODULE,
+        # Whatever else goes into an item's identity must be in place before we hash it.
+        relies_on=(f"{_BASE}.finalize_cache_identities", f"{_BASE}._postprocess_mm_items_before_transport"),
+        reads=protocols("Item", "Request"),
+        needs=_MEDIA,
     ),
     Patch(
         "qwen_video_stream",
         "exact",
-        QWEN,
+        QWEN.models,
         why="On a CPU, stock resizes a float32 copy of the whole clip.",
         retire_when="stock decodes and resizes in chunks",
-        modules=(QWEN_PROCESSOR,),
+        module=QWEN.module,
         takes_over=(
             *inside(
                 "sglang.srt.multimodal.qwen_vl_media_processing",
@@ -148,52 +173,42 @@ MEDIA_PATCHES = (
             ),
             *_DECODING,
         ),
-        relies_on=(f"{QWEN_PROCESSOR}:preprocess_video", *_READER_STATE),
-        needs="qwen_media",
+        relies_on=(f"{QWEN.module}:preprocess_video", f"{_READER}.close"),
+        reads=_STREAM_READS,
+        traits=_STREAM_TRAITS,
+        needs=("qwen_media",),
     ),
     Patch(
         "glm_video_stream",
         "exact",
-        GLM,
+        GLM.models,
         why="Stock holds up to three full-size copies of the clip.",
         retire_when="stock decodes and resizes in chunks",
-        modules=(GLM_PROCESSOR,),
-        replaces={
-            f"{GLM_PROCESSOR}:glm_sample_and_decode_sync": adapter("frontend.glm_video:sample_and_decode")
-        },
+        module=GLM.module,
+        replaces={f"{GLM.module}:glm_sample_and_decode_sync": _here("glm_video:sample_and_decode")},
         takes_over=(
-            *inside(GLM_PROCESSOR, "glm_decode_frames_at", "_resize_frames_to_max_tokens"),
+            *inside(GLM.module, "glm_decode_frames_at", "_resize_frames_to_max_tokens"),
             *_DECODING,
-            f"{_GLM_VIDEO}.resize",
+            f"{GLM.video_processors[0]}.resize",
         ),
-        relies_on=(f"{_GLM}.process_mm_data_async", f"{_GLM_VIDEO}._preprocess", *_READER_STATE),
-    ),
-    _pixels(
-        "qwen_pixels",
-        QWEN,
-        (f"{_QWEN}._call_processor", f"{_QWEN}._run_image_processor"),
-        "transformers.models.qwen2_vl.image_processing_qwen2_vl:Qwen2VLImageProcessor",
-        (
-            "transformers.models.qwen2_vl.video_processing_qwen2_vl:Qwen2VLVideoProcessor",
-            "transformers.models.qwen3_vl.video_processing_qwen3_vl:Qwen3VLVideoProcessor",
+        relies_on=(
+            f"{GLM.processor}.process_mm_data_async",
+            f"{GLM.video_processors[0]}._preprocess",
+            f"{_READER}.close",
         ),
+        reads=_STREAM_READS,
+        traits=_STREAM_TRAITS,
+        uses=("glm_media",),
     ),
-    _pixels(
-        "glm_pixels",
-        GLM,
-        (f"{_GLM}._call_processor",),
-        "transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
-        (_GLM_VIDEO,),
-    ),
+    *map(_pixels, PROCESSORS),
     Patch(
         "shared_memory",
         "exact",
         "all that send media to the scheduler",
         why="Stock copies features through a fresh mapping, one page fault at a time, on the event loop.",
         retire_when="stock writes to the segment, or preprocesses into it",
-        modules=(_TRANSPORT,),
-        replaces={f"{_TRANSPORT}:ShmPointerMMData.__init__": adapter("frontend.transport:share")},
+        module=_TRANSPORT,
+        replaces={f"{_TRANSPORT}:ShmPointerMMData.__init__": _here("transport:share")},
         takes_over=(f"{_TRANSPORT}:ShmPointerMMData._create_posix_segment",),
-        relies_on=(f"{_TRANSPORT}:ShmPointerMMData",),
     ),
 )

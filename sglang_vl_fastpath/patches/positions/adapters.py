@@ -1,32 +1,24 @@
 """Adapters for cu_seqlens and M-RoPE."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops.mrope import QWEN_MODEL_TYPES
 from sglang_vl_fastpath.ops.spans import Span, block, positions_from_spans
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
 
 
-def cu_seqlens(site: Site, grid_thw: Any) -> torch.Tensor:
+def cu_seqlens(site: Site, grid_thw: torch.Tensor) -> torch.Tensor:
     site.patch.ran()
     return ops.compute_cu_seqlens_from_grid_numpy(grid_thw)
 
 
-def get_rope_index(site: Site, *args: Any, **kwargs: Any) -> Any:
-    return _regular_or_stock(site, ops.get_rope_index, args, kwargs)
-
-
-def get_rope_index_glm4v(site: Site, *args: Any, **kwargs: Any) -> Any:
-    return _regular_or_stock(site, ops.get_rope_index_glm4v, args, kwargs)
-
-
-def _regular_or_stock(site: Site, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def rope_index(site: Site, *args: object, **kwargs: object) -> object:
     try:
-        result = op(*args, **kwargs)
+        result = getattr(ops, site.name)(
+            *args, **kwargs
+        )  # an op has the name of the function that it replaces
     except ops.IrregularPrompt as irregular:  # raised while reading the input; nothing is written to
         site.patch.step_aside(str(irregular))
     else:
@@ -36,8 +28,13 @@ def _regular_or_stock(site: Site, op: Callable[..., Any], args: Any, kwargs: Any
 
 
 def image_only_positions(
-    site: Site, self: Any, input_len: int, mm_items: Any, dtype: Any, device: Any
-) -> Any:
+    site: Site,
+    self: upstream.QwenPositions,
+    input_len: int,
+    mm_items: list[upstream.Item],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> object:
     """Qwen3's shortcut, which knows each image's span and so need not search the prompt."""
     covered = (
         self.model_type in QWEN_MODEL_TYPES and self.model_type.startswith("qwen3") and dtype == torch.long
@@ -50,7 +47,7 @@ def image_only_positions(
     return torch.from_numpy(positions[:, None]).to(device), torch.full((1, 1), end - input_len, device=device)
 
 
-def _image_spans(items: Any, merge: int, length: int) -> list[Span] | None:
+def _image_spans(items: list[upstream.Item], merge: int, length: int) -> list[Span] | None:
     """None unless every item is one image, in order, whose span fits its grid."""
     spans, cursor = [], 0
     for item in items:

@@ -8,23 +8,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
 
 _NOTE = "fastpath_positions"  # on a request's media: what was read from its two tensors
 
 
-def positions(site: Site, self: Any, model_runner: Any, batch: Any) -> None:
-    from sglang.srt.runtime_context import get_exec
-
+def positions(site: Site, self: upstream.ForwardBatch, model_runner: object, batch: upstream.Batch) -> None:
+    execution: upstream.Execution = load(upstream.Context).get_exec()
     deltas = _deltas(batch.multimodal_inputs, self.seq_lens_cpu.tolist())
-    if deltas is None or get_exec().deterministic.rl_on_policy_target is not None:
+    if deltas is None or execution.deterministic.rl_on_policy_target is not None:
         return site.original(self, model_runner, batch)
     site.patch.ran()
     # The lengths on the device, as in stock: under the overlap scheduler the host's may lag.
     self.mrope_positions = _offsets(deltas, -1, self.seq_lens.device) + self.seq_lens
 
 
-def speculative(site: Site, self: Any, model_runner: Any, batch: Any, seq_positions: Any = None) -> None:
+def speculative(
+    site: Site,
+    self: upstream.ForwardBatch,
+    model_runner: object,
+    batch: upstream.Batch,
+    seq_positions: torch.Tensor | None = None,
+) -> None:
     """A step that drafts or verifies the same number of tokens for each request."""
     given = batch.spec_info.positions if seq_positions is None else seq_positions
     is_ragged = seq_positions is None and getattr(self, "ragged_verify_layout", None) is not None
@@ -38,11 +45,11 @@ def speculative(site: Site, self: Any, model_runner: Any, batch: Any, seq_positi
     )
 
 
-def _deltas(inputs: list[Any] | None, lengths: Sequence[float]) -> tuple[int, ...] | None:
+def _deltas(inputs: list[upstream.Inputs | None] | None, lengths: Sequence[float]) -> tuple[int, ...] | None:
     """None for a batch without media, and for one in which a request's position is still in its table."""
     if not inputs or not any(inputs) or len(inputs) != len(lengths):
         return None
-    deltas = []
+    deltas: list[Any] = []
     for request, length in zip(inputs, lengths):
         if request is None:
             deltas.append(0)

@@ -6,47 +6,52 @@ what we hold, and its end up to all that the tower will compute anyway.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.upstream import Item
+
+Pieces = list[torch.Tensor]
 
 _HELD = "fastpath_held_rows"  # in an item's own __dict__, which is neither hashed, copied nor sent
 _PIECES = 8  # in which rows are held, and let go
-_MODELS = {f"{name}ForConditionalGeneration" for name in ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Glm4v")}
+_MODELS = {family.model_class for family in TOWERS.values()}
 
 
 def chunk_rows(
     site: Site,
-    data_embedding_func: Any,
-    embedding_items: list[Any],
+    data_embedding_func: Callable[..., object],
+    embedding_items: list[Item],
     items_size: list[int],
     prefix_length: list[int],
     extend_length: list[int],
-    items_offset_list: Any,
+    items_offset_list: object,
     input_ids: torch.Tensor,
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
-    def stock(starts: list[int], lengths: list[int]) -> Any:
+    def stock(starts: list[int], lengths: list[int]) -> tuple[torch.Tensor | None, torch.Tensor]:
         return site.original(
             data_embedding_func, embedding_items, items_size, starts, lengths, items_offset_list, input_ids
         )
 
-    if not _is_our_tower(data_embedding_func):
+    if (model := _model_of(data_embedding_func)) is None:
         return stock(prefix_length, extend_length)
     chunks = [
-        _Chunk(data_embedding_func.__self__, embedding_items[first:last], start, start + length)
+        _Chunk(model, embedding_items[first:last], start, start + length)
         for first, last, start, length in zip(items_size, items_size[1:], prefix_length, extend_length)
     ]
     if not any(chunk.is_moved for chunk in chunks) or not _may_engage(site.patch):
         return stock(prefix_length, extend_length)
     site.patch.ran()
     if any(chunk.will_hold for chunk in chunks):
-        _drop_strays(data_embedding_func.__self__, embedding_items)
+        _drop_strays(model, embedding_items)
     try:
-        made, _ = stock([c.made_from for c in chunks], [c.made_until - c.made_from for c in chunks])
+        made, input_ids = stock([c.made_from for c in chunks], [c.made_until - c.made_from for c in chunks])
         counts = [chunk.made_rows for chunk in chunks]
         if (found := 0 if made is None else len(made)) != sum(counts):
             raise RuntimeError(f"The tower gave {found} rows for {sum(counts)} image or video tokens.")
@@ -58,9 +63,10 @@ def chunk_rows(
     return (None if not rows else rows[0] if len(rows) == 1 else torch.cat(rows)), input_ids
 
 
-def release(site: Site, req: Any, *args: Any, **kwargs: Any) -> Any:
+def release(site: Site, req: upstream.ScheduledRequest, *args: object, **kwargs: object) -> object:
     """A request gives its KV cache back when it ends or is retracted. An abort drops its media first."""
-    _forget(getattr(getattr(req, "multimodal_inputs", None), "mm_items", ()))
+    if req.multimodal_inputs is not None:
+        _forget(req.multimodal_inputs.mm_items)
     return site.original(req, *args, **kwargs)
 
 
@@ -73,27 +79,25 @@ class _Held:
     def __len__(self) -> int:
         return sum(map(len, self.pieces))
 
-    def take(self, left: int, count: int) -> list[torch.Tensor]:
-        """The first `count` of the last `left` rows. They are let go, with those before them."""
-        taken = []
-        for size in (len(self) - left, count):
-            taken.clear()
-            while size:
-                taken.append(self.pieces[0][:size])
-                size -= len(taken[-1])
-                rest = self.pieces[0][len(taken[-1]) :]
-                self.pieces[:1] = [rest] if len(rest) else []
-        return taken
+
+def _cut(pieces: Pieces, count: int) -> tuple[Pieces, Pieces]:
+    """The first `count` rows, and the rest."""
+    before, after = [], []
+    for piece in pieces:
+        before.append(piece[:count])
+        after.append(piece[count:])
+        count -= len(before[-1])
+    return [piece for piece in before if len(piece)], [piece for piece in after if len(piece)]
 
 
-_all_held: dict[tuple[int, Any], weakref.WeakSet[_Held]] = defaultdict(weakref.WeakSet)
+_all_held: dict[tuple[int, object], weakref.WeakSet[_Held]] = defaultdict(weakref.WeakSet)
 
 
-def _drop_strays(model: Any, items: Sequence[Any]) -> None:
+def _drop_strays(model: object, items: Sequence[Item]) -> None:
     """One request is in chunks at a time. Any other that holds rows had them cut off by auto-truncation."""
     here = {vars(item).get(_HELD, {}).get(id(model)) for item in items}
     for held in set(_all_held[id(model), items[0].modality]) - here:
-        held.pieces.clear()
+        held.pieces = []
 
 
 class _Chunk:
@@ -102,10 +106,11 @@ class _Chunk:
     It reads only what all ranks share: offsets, chunk bounds, and what is held, which follows from those.
     """
 
-    def __init__(self, model: Any, items: Sequence[Any], start: int, stop: int) -> None:
+    def __init__(self, model: object, items: Sequence[Item], start: int, stop: int) -> None:
         self._key = id(model)  # a draft model sees the same items, and has a tower of its own
         self._items, self._start, self._stop = items, start, stop
-        self._holding: list[Any] = []
+        # With the pieces as they are now: branches of a session share items, and may be in one batch.
+        self._holding: list[tuple[Item, _Held, Pieces]] = []
         self.made_from, self.made_until = start, stop  # the range that stock's code is asked for
         if start < stop and _are_plain(items):
             self._move_range()
@@ -119,21 +124,21 @@ class _Chunk:
     def will_hold(self) -> bool:
         return self.made_until > self._stop
 
-    def _held(self, item: Any) -> _Held | None:
+    def _held(self, item: Item) -> _Held | None:
         return vars(item).get(_HELD, {}).get(self._key)
 
-    def _left(self, item: Any) -> int:
+    def _left(self, item: Item) -> int:
         return _rows(item, self._start, _end(item))
 
     def _move_range(self) -> None:
         ahead = [item for item in self._items if _end(item) > self._start]
-        while ahead and self._left(ahead[0]) <= len(self._held(ahead[0]) or ()):
-            self._holding.append(ahead.pop(0))
+        while ahead and (held := self._held(ahead[0])) and self._left(ahead[0]) <= len(held):
+            self._holding.append((ahead.pop(0), held, held.pieces))
         for item in self._items:  # the prefix may have moved past what was kept, in either direction
-            if not any(item is holding for holding in self._holding):
+            if not any(item is holding for holding, _, _ in self._holding):
                 vars(item).get(_HELD, {}).pop(self._key, None)
         if self._holding:
-            self.made_from = min(_end(self._holding[-1]), self._stop)
+            self.made_from = min(_end(self._holding[-1][0]), self._stop)
         if needed := [item for item in ahead if _rows(item, self.made_from, self._stop)]:
             # If an item has several spans, stock encodes all of the request's items at once.
             all_at_once = any(len(item.offsets) > 1 for item in self._items)
@@ -142,13 +147,14 @@ class _Chunk:
     def take(self, made: torch.Tensor | None) -> list[torch.Tensor]:
         """This chunk's rows, from those held and those just `made`. The rest of `made` is held."""
         parts = []
-        for item in self._holding:
-            held = vars(item)[_HELD][self._key]
-            parts += held.take(self._left(item), _rows(item, self._start, self._stop))
+        for item, held, pieces in self._holding:
+            _, unused = _cut(pieces, sum(map(len, pieces)) - self._left(item))
+            now, held.pieces = _cut(unused, _rows(item, self._start, self._stop))
+            parts += now
         if made is not None:
             later = [_rows(item, self._stop, self.made_until) for item in self._items]
-            now, *rests = made.split([len(made) - sum(later), *later])
-            parts.append(now)
+            first, *rests = made.split([len(made) - sum(later), *later])
+            parts.append(first)
             for item, rest in zip(self._items, rests):
                 if len(rest):
                     vars(item).setdefault(_HELD, {})[self._key] = held = _Held(rest)
@@ -156,21 +162,21 @@ class _Chunk:
         return [part for part in parts if len(part)]
 
 
-def _rows(item: Any, start: int, stop: int) -> int:
+def _rows(item: Item, start: int, stop: int) -> int:
     """How many of the item's tokens lie in the range."""
     return sum(max(min(last + 1, stop) - max(first, start), 0) for first, last in item.offsets)
 
 
-def _end(item: Any) -> int:
+def _end(item: Item) -> int:
     return item.offsets[-1][1] + 1
 
 
-def _forget(items: Sequence[Any]) -> None:
+def _forget(items: Sequence[Item]) -> None:
     for item in items:
         vars(item).pop(_HELD, None)
 
 
-def _are_plain(items: Sequence[Any]) -> bool:
+def _are_plain(items: Sequence[Item]) -> bool:
     """Whether all are pixels, whose spans follow each other in the prompt."""
     bounds = [bound for item in items for first, last in item.offsets for bound in (first, last + 0.5)]
     return bounds == sorted(bounds) and all(
@@ -179,26 +185,61 @@ def _are_plain(items: Sequence[Any]) -> bool:
     )
 
 
-def _is_our_tower(encode: Any) -> bool:
-    """Not for another model, a prefetcher's wrapper, or EVS, which changes the number of tokens."""
-    bases = {base.__name__ for base in type(getattr(encode, "__self__", None)).__mro__}
+def _model_of(encode: Callable[..., object]) -> object:
+    """None for another model, a prefetcher's wrapper, or EVS, which changes the number of tokens."""
+    model = getattr(encode, "__self__", None)
     is_plain = getattr(encode, "__name__", "") in ("get_image_feature", "get_video_feature")
-    return is_plain and "EVS" not in bases and not bases.isdisjoint(_MODELS)
+    is_ours = any(base.__name__ in _MODELS for base in type(model).__mro__)
+    return model if is_plain and is_ours and not isinstance(model, load(upstream.Pruning).EVS) else None
 
 
 def _may_engage(patch: AppliedPatch) -> bool:
-    if (doubt := _doubt(patch)) is None or patch.is_named:
+    try:
+        doubt = _doubt(patch)
+    except AttributeError as error:  # SGLang makes its groups of settings at run time
+        doubt = f"SGLang's settings cannot be read ({error}). If every rank has it"
+    if doubt is None or patch.is_named:
         return True
     patch.warn(f"{doubt}, add +encode_once to the setting")
     return False
 
 
 def _doubt(patch: AppliedPatch) -> str | None:
-    from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
-
-    if get_disagg().disaggregation_mode != "null":
+    context = load(upstream.Context)
+    if context.get_disagg().disaggregation_mode != "null":
         return "it is untested with prefill/decode disaggregation. To use it all the same"
     # A tower call is a collective, so a rank that made fewer than the others would hang them.
-    parallel = get_parallel()
-    one_launcher = parallel.nnodes == 1 and get_exec().moe.elastic_ep_backend is None and patch.is_inherited
+    parallel, is_elastic = context.get_parallel(), context.get_exec().moe.elastic_ep_backend is not None
+    one_launcher = parallel.nnodes == 1 and not is_elastic and patch.is_inherited
     return None if parallel.tp_size == 1 or one_launcher else "other ranks may lack it. If every rank has it"
+
+
+def stock_slices_by_range() -> bool:
+    """The probe: whatever range it is asked for, stock's code gives those rows, request after request."""
+    schedule, make = load(upstream.Schedule), load(upstream.Items).MultimodalDataItem
+    spans = [[(1, 3), (6, 8)], [(2, 4)], [(6, 9)]]  # a video in one request, and two items in the next
+    items = [
+        make(modality=load(upstream.Kinds).Modality.VIDEO, offsets=s, hash=i + 1) for i, s in enumerate(spans)
+    ]
+    for item in items:
+        item.set_pad_value()
+
+    def encode(some: list[Item]) -> torch.Tensor:
+        tokens = [token for item in some for first, last in item.offsets for token in range(first, last + 1)]
+        return torch.tensor(tokens, device="cpu")[:, None]
+
+    def is_right() -> bool:
+        offsets, ids = [spans[0], spans[1] + spans[2]], torch.zeros(1, device="cpu")
+        rows, same = schedule._get_chunked_prefill_embedding(
+            encode, items, [0, 1, 3], [3, 4], [5, 4], offsets, ids
+        )
+        return same is ids and rows.flatten().tolist() == [3, 6, 7, 4, 6, 7]
+
+    cache, results = schedule.embedding_cache, []
+    try:
+        for room in (0, 1 << 20):  # with room, the second call is served from the cache
+            schedule.embedding_cache = schedule.MultiModalStaticCache(room)
+            results += [is_right(), is_right()]
+    finally:
+        schedule.embedding_cache = cache
+    return all(results)

@@ -1,32 +1,27 @@
 """Writes each item's pad values over its placeholder tokens, for the prefix cache to match on."""
 
 from array import array
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
 
 _TOKEN_FIELDS = {"IMAGE": "im_token_id", "VIDEO": "video_token_id", "AUDIO": "audio_token_id"}
 
 
-def pad_mm_tokens(site: Site, input_ids: Any, mm_inputs: Any) -> Any:
-    if (
-        not isinstance(input_ids, array)
-        or input_ids.typecode != "q"
-        or not _are_in_order(mm_inputs, input_ids)
-    ):
-        return site.original(input_ids, mm_inputs)
-    if not site.patch.ready() or any(
-        type(i) is not site.owner.MultimodalDataItem for i in mm_inputs.mm_items
-    ):
+def pad_mm_tokens(site: Site, input_ids: array, mm_inputs: upstream.Inputs) -> array:
+    is_plain = isinstance(input_ids, array) and input_ids.typecode == "q"
+    if not is_plain or not _are_in_order(mm_inputs.mm_items, len(input_ids)) or not site.patch.ready():
         return site.original(input_ids, mm_inputs)
     site.patch.ran()
     padded = input_ids[:]
     tokens = np.frombuffer(padded, np.int64)
     for item in mm_inputs.mm_items:
         if getattr(mm_inputs, _TOKEN_FIELDS[item.modality.name]) is not None:
-            values = np.array(item.padding_values(), np.int64)
+            values = np.array(cast(upstream.PaddedItem, item).padding_values(), np.int64)
             longest = max(last + 1 - first for first, last in item.offsets)
             pattern = np.tile(values, -(-longest // len(values)))
             for first, last in item.offsets:
@@ -34,14 +29,16 @@ def pad_mm_tokens(site: Site, input_ids: Any, mm_inputs: Any) -> Any:
     return padded
 
 
-def _are_in_order(mm_inputs: Any, input_ids: array) -> bool:
-    """Whether every item has spans, all inside the prompt and apart. Stock says what the rest means."""
-    items = mm_inputs.mm_items
-    if not items or not all(item.offsets and item.modality.name in _TOKEN_FIELDS for item in items):
+def _are_in_order(items: list[upstream.Item], length: int) -> bool:
+    """Whether every item is SGLang's own and has spans, all inside the prompt and apart."""
+    kind = load(upstream.Items).MultimodalDataItem
+    if not items or not all(
+        type(i) is kind and i.offsets and i.modality.name in _TOKEN_FIELDS for i in items
+    ):
         return False
     end = 0
     for first, last in sorted(span for item in items for span in map(tuple, item.offsets)):
         if not end <= first <= last:
             return False
         end = last + 1
-    return end <= len(input_ids)
+    return end <= length

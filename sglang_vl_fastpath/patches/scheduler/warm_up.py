@@ -4,8 +4,6 @@ torch.compile takes sizes that are equal in its first call to be equal always. S
 patches on Qwen2-VL and Qwen2.5-VL, whose towers have 16 heads.
 """
 
-from typing import Any
-
 import torch
 
 from sglang_vl_fastpath.patcher.sites import Site
@@ -14,7 +12,7 @@ _ROWS = 4 * 1031  # of a usual image, since the compiler tunes for it, and no to
 _warm: set[tuple[torch.dtype, torch.device]] = set()
 
 
-def rotary(site: Site, *args: Any, **kwargs: Any) -> Any:
+def rotary(site: Site, *args: torch.Tensor, **kwargs: object) -> object:
     if (
         not torch.compiler.is_compiling()
         and len(args) == 4

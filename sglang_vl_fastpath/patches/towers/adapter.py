@@ -1,7 +1,7 @@
 """What all tower adapters share: whether a call is covered, and which optional patches join it."""
 
 import sys
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 
@@ -11,7 +11,10 @@ from sglang_vl_fastpath.ops.geometry import TAPS, Interpolation
 from sglang_vl_fastpath.ops.kernel import FLOAT_TYPES, is_dense
 from sglang_vl_fastpath.ops.layout import Segments, is_regular
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import TowerFamily
 from sglang_vl_fastpath.patches.towers import norms
 from sglang_vl_fastpath.patches.towers.hooks import has_global_hooks, is_hooked
 
@@ -21,34 +24,33 @@ _BACKENDS = frozenset(
 )
 
 
-class PatchedTower(TowerFlow):
-    """A family's flow. Its `forward` and `built` are the adapters that the catalogue names."""
+class PatchedFlow(TowerFlow):
+    """A family's flow. Its `forward` and `built` are the adapters that the records name."""
 
-    family: ClassVar[str]
-    block_class: ClassVar[str]
+    family: ClassVar[TowerFamily]
     interpolation: ClassVar[Interpolation | None] = None  # of the position table, if there is one
     takes_lists: ClassVar[bool] = False
 
-    def __init__(self, tower: Any, patch: AppliedPatch) -> None:
+    def __init__(self, tower: upstream.Tower, patch: AppliedPatch) -> None:
         super().__init__(tower)
         self.patch = patch
-        self.stock = sys.modules[type(tower).__module__]
+        self.stock = cast(upstream.TowerModule, sys.modules[self.family.module])
         self.table: torch.Tensor | None = None  # None leaves interpolation to stock
 
     @classmethod
-    def built(cls, site: Site, tower: Any, *args: Any, **kwargs: Any) -> Any:
+    def built(cls, site: Site, tower: upstream.Tower, *args: object, **kwargs: object) -> Any:
         """Compile kernels when the tower is built or moved, so that no request waits for them."""
         result = site.original(tower, *args, **kwargs)
         if type(tower) is site.owner and len(tower.blocks):
-            if site.patch.sibling(f"{cls.family}_norm"):
-                norms.build_kernel(tower.blocks[0].norm1, site.patch)
+            if norm_patch := site.patch.sibling(f"{cls.family.name}_norm"):
+                norms.build_kernel(tower.blocks[0].norm1, norm_patch)
             on_cpu = tower.device.type == "cpu" and tower.dtype in FLOAT_TYPES
-            if on_cpu and cls.interpolation and site.patch.sibling(f"{cls.family}_pos_embed"):
+            if on_cpu and cls.interpolation and site.patch.sibling(f"{cls.family.name}_pos_embed"):
                 pos_embed.CPU_KERNEL.build(tower.dtype, TAPS[cls.interpolation])
         return result
 
     @classmethod
-    def forward(cls, site: Site, tower: Any, x: torch.Tensor, grid_thw: Any) -> torch.Tensor:
+    def forward(cls, site: Site, tower: upstream.Tower, x: torch.Tensor, grid_thw: object) -> torch.Tensor:
         if torch.compiler.is_compiling() or not site.patch.ready():
             return site.original(tower, x, grid_thw)
         if type(tower) is not site.owner:
@@ -60,7 +62,8 @@ class PatchedTower(TowerFlow):
             site.patch.step_aside(reason)
             return site.original(tower, x, grid_thw)
         site.patch.ran()
-        flow.add_norm = norms.choose(flow.norms(), flow.dtype, flow.device, site.patch, f"{cls.family}_norm")
+        if norm_patch := site.patch.sibling(f"{cls.family.name}_norm"):
+            flow.add_norm = norms.choose(flow.norms(), flow.dtype, flow.device, norm_patch)
         flow.table = flow._choose_table()
         return flow.run(x, grid)
 
@@ -85,7 +88,7 @@ class PatchedTower(TowerFlow):
     def layout_options(self) -> dict[str, Any]:
         return {} if self.table is None else {"table": (round(len(self.table) ** 0.5), self.interpolation)}
 
-    def metadata(self, segments: Segments, **extra: Any) -> Any:
+    def metadata(self, segments: Segments, **extra: object) -> Any:
         return self.stock.VisionAttentionMetadata(
             cu_seqlens=segments.cu_seqlens,
             seq_lens=segments.seq_lens,
@@ -100,7 +103,7 @@ class PatchedTower(TowerFlow):
         )
 
     @classmethod
-    def _rows(cls, grid_thw: Any) -> list[list[int]]:
+    def _rows(cls, grid_thw: object) -> list[list[int]]:
         """The grid's rows, or none if stock would not take it or it is on a device."""
         if isinstance(grid_thw, torch.Tensor):
             usable = grid_thw.is_cpu and grid_thw.dim() == 2 and grid_thw.dtype in (torch.int64, torch.int32)
@@ -108,8 +111,6 @@ class PatchedTower(TowerFlow):
         return grid_thw if cls.takes_lists and isinstance(grid_thw, list) else []
 
     def _uncovered_tower(self) -> str | None:
-        from sglang.srt.environ import envs
-
         tower = self.tower
         if (
             self.device.type not in ("cpu", "cuda")
@@ -117,11 +118,11 @@ class PatchedTower(TowerFlow):
             or self.stock.is_npu()
         ):
             return "the device is not a CPU, CUDA or ROCm"
-        if envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get() or vars(tower).get("enable_cg"):
+        if load(upstream.Environment).envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get() or vars(tower).get("enable_cg"):
             return "ViT graph mode is on"
         if torch.is_autocast_enabled(self.device.type):
             return "autocast is on"
-        block_class = getattr(self.stock, self.block_class)
+        block_class = getattr(self.stock, self.family.block_class)
         if {type(block) for block in tower.blocks} != {block_class}:
             return "a block is of another class"
         if (backend := type(tower.blocks[0].attn.qkv_backend).__name__) not in _BACKENDS:
@@ -133,8 +134,7 @@ class PatchedTower(TowerFlow):
         return None
 
     def _choose_table(self) -> torch.Tensor | None:
-        patch = self.patch.sibling(f"{self.family}_pos_embed")
-        if patch is None or self.interpolation is None:
+        if self.interpolation is None or not (patch := self.patch.sibling(f"{self.family.name}_pos_embed")):
             return None
         table = self.position_table()
         if torch.is_grad_enabled():

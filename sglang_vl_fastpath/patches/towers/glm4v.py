@@ -1,22 +1,21 @@
 """The tower of GLM-4.1V and GLM-4.5V."""
 
-from typing import Any
-
 import torch
 
-from sglang_vl_fastpath.layers.add_norm import with_our_kernel
+from sglang_vl_fastpath.layers.add_norm import Norm, with_our_kernel
 from sglang_vl_fastpath.layers.blocks import Arguments
 from sglang_vl_fastpath.layers.flow import per_patch
 from sglang_vl_fastpath.ops import add_pos_embed
 from sglang_vl_fastpath.ops.kernel import is_dense
 from sglang_vl_fastpath.ops.layout import Layout
-from sglang_vl_fastpath.patches.towers.adapter import PatchedTower
+from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.towers import norms
+from sglang_vl_fastpath.patches.towers.adapter import PatchedFlow
 from sglang_vl_fastpath.patches.towers.hooks import is_hooked
 
 
-class Tower(PatchedTower):
-    family = "glm4v"
-    block_class = "Glm4vVisionBlock"
+class Flow(PatchedFlow):
+    family = TOWERS["glm4v"]
     interpolation = "bicubic"
 
     def uncovered_input(self, x: torch.Tensor, grid: list[list[int]]) -> str | None:
@@ -54,9 +53,9 @@ class Tower(PatchedTower):
         blocks = x.view(-1, layout.merge, layout.merge, x.shape[-1]).permute(0, 3, 1, 2)
         return self.tower.merger(self.tower.downsample(blocks).view(len(blocks), -1))
 
-    def _normalize(self, norm: Any, x: torch.Tensor) -> torch.Tensor:
+    def _normalize(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
         """The two norms outside the blocks use the blocks' kernel where it is ours."""
-        plain = type(norm) is self.stock.Glm4vRMSNorm and not is_hooked(norm)
+        plain = type(norm) is self.stock.Glm4vRMSNorm and not is_hooked(norm) and norms.is_usual(norm)
         if (
             self.add_norm is with_our_kernel
             and plain

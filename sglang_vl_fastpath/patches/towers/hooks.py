@@ -1,11 +1,9 @@
 """Finds hooks that others have put on a module, which a fast path must not bypass."""
 
-from typing import Any
-
 from torch.nn.modules import module as _module
 
 
-def is_hooked(module: Any) -> bool:
+def is_hooked(module: object) -> bool:
     own = vars(module)
     return bool(
         own["_forward_hooks"]

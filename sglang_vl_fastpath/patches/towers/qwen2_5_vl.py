@@ -7,19 +7,18 @@ import torch
 from sglang_vl_fastpath.layers.blocks import Arguments
 from sglang_vl_fastpath.layers.flow import per_patch
 from sglang_vl_fastpath.ops.layout import Layout
-from sglang_vl_fastpath.patches.towers.adapter import PatchedTower
+from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.towers.adapter import PatchedFlow
 
 
-class Tower(PatchedTower):
-    family = "qwen2_5_vl"
-    block_class = "Qwen2_5_VisionBlock"
+class Flow(PatchedFlow):
+    family = TOWERS["qwen2_5_vl"]
 
     def layout_options(self) -> dict[str, Any]:
         return {
             "window": self.tower.window_size // self.tower.spatial_merge_size // self.tower.patch_size,
             "leading_zeros": 2,
-            # Full attention spans a whole video in 0.5, and one frame from 1.0 on.
-            "attend_across_frames": self.patch.releases["sglang"].startswith("0."),
+            "attend_across_frames": self.patch.traits["attention_spans_video"],
         }
 
     def embed(self, x: torch.Tensor, grid: list[list[int]], layout: Layout) -> torch.Tensor:

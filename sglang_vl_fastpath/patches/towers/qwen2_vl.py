@@ -3,12 +3,12 @@
 from sglang_vl_fastpath.layers.blocks import Arguments
 from sglang_vl_fastpath.layers.flow import per_patch
 from sglang_vl_fastpath.ops.layout import Layout
-from sglang_vl_fastpath.patches.towers.adapter import PatchedTower
+from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.towers.adapter import PatchedFlow
 
 
-class Tower(PatchedTower):
-    family = "qwen2_vl"
-    block_class = "Qwen2VisionBlock"
+class Flow(PatchedFlow):
+    family = TOWERS["qwen2_vl"]
 
     def attention_arguments(self, layout: Layout) -> Arguments:
         angles = self.tower.rotary_pos_emb(layout.longest_side)

@@ -9,17 +9,18 @@ from sglang_vl_fastpath.layers.flow import per_patch
 from sglang_vl_fastpath.ops import add_pos_embed
 from sglang_vl_fastpath.ops.layout import Layout
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
-from sglang_vl_fastpath.patches.towers.adapter import PatchedTower
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.towers.adapter import PatchedFlow
 from sglang_vl_fastpath.patches.towers.hooks import is_hooked
 
 
-class Tower(PatchedTower):
-    family = "qwen3_vl"
-    block_class = "Qwen3_VisionBlock"
+class Flow(PatchedFlow):
+    family = TOWERS["qwen3_vl"]
     interpolation = "bilinear"
     takes_lists = True
 
-    def __init__(self, tower: Any, patch: AppliedPatch) -> None:
+    def __init__(self, tower: upstream.Tower, patch: AppliedPatch) -> None:
         super().__init__(tower, patch)
         self.deepstack: list[torch.Tensor] = []
 
@@ -42,9 +43,8 @@ class Tower(PatchedTower):
 
     def attention_arguments(self, layout: Layout) -> Arguments:
         extra: dict[str, Any] = {"flashinfer_max_seqlen": 0}
-        # From 1.0 on, SDPA gets the boundaries on the host as well.
         if (
-            not self.patch.releases["sglang"].startswith("0.")
+            self.patch.traits["sdpa_takes_host_lengths"]
             and self.stock.get_mm().mm_attention_backend == "sdpa"
         ):
             extra["actual_seq_lengths_cpu"] = layout.full.host_cu_seqlens[1:].tolist()

@@ -172,8 +172,10 @@ class TestWhatIsHeld(TestCase):
     def test_used_rows_are_let_go_as_the_prefill_goes_on(self):
         request = self.start()
         path.embed(self.model, *self.first)
-        first = weakref.ref(held(request)[0][0])
-        path.embed(self.model, (*request, self.cut, self.cut + len(first())))
+        piece = held(request)[0][0]
+        first, stop = weakref.ref(piece.untyped_storage()), self.cut + len(piece)
+        del piece
+        path.embed(self.model, (*request, self.cut, stop))
         self.assertEqual((first(), len(held(request))), (None, 1))
 
     def test_a_draft_model_keeps_rows_of_its_own(self):
@@ -203,6 +205,16 @@ class TestWhatIsHeld(TestCase):
         path.embed(self.model, (*later, 0, self.cut))
         self.assertEqual((len(held(truncated)), len(held(later))), (0, 1))
 
+    @parameterized.expand([(-2,), (0,), (2,)])
+    def test_two_branches_of_a_session_share_an_item_in_one_batch(self, shift):
+        ids, inputs = self.start()
+        whole = path.embed(self.model, (ids, inputs, 0, len(ids)))
+        path.embed(self.model, (ids, inputs, 0, self.cut))
+        found = path.embed(
+            self.model, *((ids, inputs, start, len(ids)) for start in (self.cut, self.cut + shift))
+        )
+        assert_identical(found, torch.cat([whole[self.cut :], whole[self.cut + shift :]]))
+
     def test_a_failed_forward_frees_it(self):
         ids, inputs = self.start()
         path.embed(self.model, *self.first)
@@ -228,16 +240,20 @@ class TestWhatIsHeld(TestCase):
     @parameterized.expand(["evs", "prefetcher", "another_model", "precomputed"])
     def test_others_get_stock(self, case):
         from sglang.srt.managers import mm_schedule
+        from sglang.srt.multimodal.evs import EVS
 
         model = prepared(self.FAMILY)[0]
         ids, inputs = fresh(self.FAMILY, "image")
         [item] = inputs.mm_items
-        bases = {"evs": (type("EVS", (), {}), type(model)), "another_model": ()}.get(case, (type(model),))
+        bases = {"evs": (EVS, type(model)), "another_model": ()}.get(case, (type(model),))
 
         def get_image_feature(_, items):
             return model.get_image_feature(items)
 
-        owner = object.__new__(type("Model", bases, {"get_image_feature": get_image_feature}))
+        methods = {"get_image_feature": get_image_feature} | dict.fromkeys(
+            EVS.__abstractmethods__ - {"get_image_feature"}
+        )
+        owner = object.__new__(type("Model", bases, methods))
         encode = (
             functools.partial(owner.get_image_feature) if case == "prefetcher" else owner.get_image_feature
         )

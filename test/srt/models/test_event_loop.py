@@ -9,9 +9,10 @@ from unittest import mock
 
 from parameterized import parameterized
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.admission import held_bytes
 from sglang_vl_fastpath.media.frames import Stream
-from sglang_vl_fastpath.patches.frontend import event_loop, grid_limit, workers
+from sglang_vl_fastpath.patches.frontend import grid_limit, workers
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase
@@ -152,7 +153,7 @@ class TestEventLoop(TestCase):
             return {"type": "http.disconnect"}
 
         async def scenario():
-            event_loop._client.set(Request({"type": "http"}, receive))
+            job.begin(Request({"type": "http"}, receive))
             await self.video(processor)
 
         self.assertRaisesRegex(ValueError, "disconnected", run, scenario())

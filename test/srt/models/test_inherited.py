@@ -88,6 +88,8 @@ class TestInheritedModels(TestCase):
         def below(base):
             return {name for child in base.__subclasses__() for name in (child.__name__, *below(child))}
 
-        found = set().union(*(below(model(family.tower)) for family in FAMILIES.values())) - {"Other"}
+        found = set().union(
+            *(below(model(f"{family.tower.name}:{family.tower.tower_class}")) for family in FAMILIES.values())
+        ) - {"Other"}
         known = {"Qwen2VisionTransformerForNavitPOINTS", "Qwen3OmniMoeVisionEncoder", "GlmOcrVisionModel"}
         self.assertEqual(found, known | {"Glm5NextVisionModel"})

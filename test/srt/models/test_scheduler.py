@@ -34,7 +34,7 @@ for family, side in zip(TOWERS, (4, 4, 16, 8)):
             with parts.setting(setting):
                 tower(*parts.tower_inputs(tower, [(1, side, side)]))
                 ready = counters["stats"]["unique_graphs"]
-                outputs.append([tower(*parts.tower_inputs(tower, [grid])) for grid in ((1, 6, 10), (2, 2, 4))])
+                outputs.append([tower(*parts.tower_inputs(tower, [g])) for g in ((1, 6, 10), (2, 2, 4))])
                 late.append(counters["stats"]["unique_graphs"] - ready)
         print("LATE", family, *late, all(map(torch.equal, *outputs)))
 """

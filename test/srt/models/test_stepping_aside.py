@@ -120,6 +120,17 @@ class TestSteppingAside(TestCase):
         with torch.enable_grad():
             assert_identical(run(tower, "on"), (run(tower, "off")[0], {f"{family}_layout"}))
 
+    def test_settings_for_determinism_that_cannot_be_read_select_exact(self):
+        tower = build("qwen2_vl")
+        with parts.setting("on"), mock.patch("sglang.srt.runtime_context.get_exec", return_value=object()):
+            tower(*parts.tower_inputs(tower, GRID))
+            self.assertEqual(parts.used(), {"qwen2_vl_layout"})
+
+    def test_a_norm_with_unusual_options_keeps_its_own_code(self):
+        tower = build("qwen2_5_vl")
+        tower.blocks[1].norm1.variance_size_override = 32
+        assert_identical(run(tower, "on"), (run(tower, "off")[0], {"qwen2_5_vl_layout"}))
+
     def test_a_forward_never_compiles(self):
         tower = build("qwen2_vl")
         with mock.patch.object(add_norm, "_CPU", Kernel("add_norm_cpu")) as unbuilt:

@@ -147,7 +147,7 @@ class Reads(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.tensors = []
+        self.tensors, self.on_the_host = [], []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if getattr(function, "__name__", "") in {
@@ -160,7 +160,10 @@ class Reads(TorchFunctionMode):
             "__index__",
         }:
             self.tensors.append(args[0])
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if (kwargs or {}).get("device") == "cpu":  # whatever the tower's device is
+            self.on_the_host.append(result)
+        return result
 
 
 class FirstAttention(Exception):
@@ -199,7 +202,11 @@ class TestCounts(TestCase):
                 tower(pixels, grid)
                 with Reads() as found:
                     tower(pixels, grid)
-            return [tensor for tensor in found.tensors if tensor is not grid]
+            return [
+                tensor
+                for tensor in found.tensors
+                if not any(tensor is host for host in (grid, *found.on_the_host))
+            ]
 
         self.assertEqual(reads("on"), [])
         self.assertTrue(reads("off"))

@@ -1,0 +1,116 @@
+"""A request's state while its media is prepared. It is the only state that travels with the context."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from sglang_vl_fastpath.media.admission import Release
+
+_T = TypeVar("_T")
+
+
+class Client(Protocol):
+    async def is_disconnected(self) -> bool: ...
+
+
+class Workers(Protocol):
+    """The threads that prepare videos for one processor."""
+
+    decodes_at_once: int
+    combines_on_the_loop: bool
+
+    async def admit(self, videos: list[Any]) -> Release: ...
+    async def run(self, function: Callable[..., _T]) -> _T: ...
+    def discard(self, result: object) -> None: ...
+
+
+class Claim:
+    """A request's hold on the workers and their memory, from loading its videos until they are prepared."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+        self.is_closed = False
+        self._release: Release | None = None
+
+    @property
+    def is_admitted(self) -> bool:
+        return self._release is not None
+
+    async def admit(self, videos: list[Any]) -> None:
+        """Held until the claim closes, so that decoded clips cannot pile up in front of the workers."""
+        if not self.is_admitted:
+            self._release = await self.workers.admit(videos)
+
+    async def run(self, function: Callable[..., _T], *args: object, **kwargs: object) -> _T:
+        """Call `function` in a worker, with that worker's `processor`."""
+        context = copy_context()
+
+        def call(processor: object) -> _T:
+            context.run(raise_if_cancelled)
+            return context.run(function, *args, processor=processor, **kwargs)
+
+        task = asyncio.ensure_future(self.workers.run(call))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self.abandon(task)
+            raise
+
+    def abandon(self, task: asyncio.Future[_T]) -> None:
+        """Nobody waits for `task`, and it may finish all the same."""
+
+        def finished(done: asyncio.Future[_T]) -> None:
+            if not done.cancelled() and done.exception() is None:
+                self.workers.discard(done.result())
+
+        task.add_done_callback(finished)
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self._release is not None:
+            self._release()
+
+
+@dataclass(frozen=True)
+class Job:
+    client: Client | None = None  # to watch for a disconnect
+    # Only a request with a video has one. SGLang's cache shares the work on images between requests.
+    claim: Claim | None = None
+    pixel_dtype: torch.dtype | None = None  # that SGLang will cast to, while its processor runs
+
+    @property
+    def admitted(self) -> Claim | None:
+        """The claim, once the request's videos are loaded and on their way to its processor."""
+        return self.claim if self.claim and self.claim.is_admitted else None
+
+
+_current = ContextVar("fastpath_job", default=Job())  # noqa: B039 (frozen)
+
+
+def current() -> Job:
+    return _current.get()
+
+
+def begin(client: Client | None) -> None:
+    """Start a job in the calling task. The prompts of a batch each continue it on their own."""
+    _current.set(Job(client))
+
+
+@contextlib.contextmanager
+def continued(**changes: Any) -> Iterator[None]:
+    token = _current.set(replace(current(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def raise_if_cancelled() -> None:
+    """Threads call this between chunks: nobody waits for the result of a closed claim."""
+    if (claim := current().claim) and claim.is_closed:
+        raise ValueError("The request was cancelled while its media was being prepared.")

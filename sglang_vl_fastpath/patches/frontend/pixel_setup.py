@@ -1,0 +1,50 @@
+"""Prepares the pixel pass: builds its kernel, and tells it which type SGLang will cast the pixels to."""
+
+import contextlib
+from typing import cast
+
+import torch
+
+from sglang_vl_fastpath.media import job
+from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import PROCESSORS
+from sglang_vl_fastpath.patches.frontend.workers import device_of
+
+# With these, casting early equals SGLang's cast afterwards.
+_PLAIN_PROCESSORS = {name for family in PROCESSORS for name in family.whole_processors}
+
+
+def get_mm_processor(site: Site, *args: object, **kwargs: object) -> object:
+    """Build the one variant that this process will use, if any: numba stays in memory once it is loaded."""
+    owner: upstream.Placement = site.original(*args, **kwargs)
+    if isinstance(owner, site.patch.subject) and not kwargs.get("skip_mm_pool"):
+        patch_size = getattr(getattr(owner._processor, "image_processor", None), "patch_size", None)
+        if patch_size and "cpu" in (device_of(owner), owner.video_preprocessing_device):
+            dtype = _pixel_dtype(site, owner, owner._processor) or torch.float32
+            CPU_KERNEL.build(dtype.itemsize, patch_size)
+    return owner
+
+
+def built_in_an_encoder(site: Site, self: upstream.PixelProcessor, *args: object, **kwargs: object) -> None:
+    """An encoder server calls transformers' processors without one of SGLang's around them."""
+    site.original(self, *args, **kwargs)
+    with contextlib.suppress(ValueError):  # no server's arguments are known
+        settings: upstream.Encoder = load(upstream.Context).get_disagg()
+        on_gpu = load(upstream.Environment).envs.SGLANG_ENCODER_IMAGE_PROCESSOR_USE_GPU.get()
+        if settings.encoder_only and not on_gpu:
+            CPU_KERNEL.build(torch.float32.itemsize, self.patch_size)
+
+
+def with_pixel_dtype(site: Site, self: upstream.Placement, *args: object, **kwargs: object) -> object:
+    """Around SGLang's calls of transformers' processor, which is their first argument."""
+    with job.continued(pixel_dtype=_pixel_dtype(site, self, args[0] if args else None)):
+        return site.original(self, *args, **kwargs)
+
+
+def _pixel_dtype(site: Site, owner: upstream.Placement, processor: object) -> torch.dtype | None:
+    is_plain = type(owner) is site.patch.subject and type(processor).__name__ in _PLAIN_PROCESSORS
+    casts = is_plain and site.patch.traits["casts_pixels"]
+    return cast(upstream.Casting, owner)._pixel_values_dtype if casts else None

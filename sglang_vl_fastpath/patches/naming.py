@@ -1,0 +1,16 @@
+"""Short ways to write a record's names. Records name code and do not import it, so they load no torch."""
+
+
+def inside(module: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{module}:{name}" for name in names)
+
+
+def adapter(name: str) -> str:
+    return f"sglang_vl_fastpath.patches.{name}"
+
+
+def protocols(*names: str) -> tuple[str, ...]:
+    return inside("sglang_vl_fastpath.patches.upstream", *names)
+
+
+DETERMINISM = protocols("Context", "Execution", "Determinism")

@@ -1,0 +1,416 @@
+"""What the adapters use of SGLang, each name once, and the traits in which its releases differ.
+
+mypy holds the adapters to these Protocols. Before a patch is installed, SGLang's source is held to those
+that its record `reads`: a name that is gone, or a signature that no longer fits, skips the patch. A Protocol
+without a home only names what the patch's digests already cover.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sglang_vl_fastpath.patcher.interfaces import defined_in, used_in
+
+if TYPE_CHECKING:  # `status` reads this file, and must not load torch
+    import torch
+
+# `tools/check_release.py --record` demands an answer to each. The patch that asks has a digest that pins it.
+TRAITS = {
+    "attention_spans_video": "Qwen2.5-VL's full attention spans a whole video, and not one frame",
+    "sdpa_takes_host_lengths": "Qwen3-VL gives SDPA the segments' ends as a list too",
+    "limits_decoded_bytes": "the video decoder refuses too many decoded bytes in one call",
+    "casts_pixels": "the processor casts pixels to the model's type",
+    "media_thread_pools": "the processor's threads inherit their caller's context and select its GPU",
+    "cuda_pool_per_call": "each processor call makes and destroys a GPU memory pool",
+}
+
+_SRT = "sglang.srt"
+_PROCESSORS = f"{_SRT}.multimodal.processors.base_processor"
+_PROCESSOR = f"{_PROCESSORS}:BaseMultimodalProcessor"
+_READER = f"{_SRT}.utils.video_decoder"
+
+
+# The server's settings
+
+
+@used_in(f"{_SRT}.layers.sampler")
+class Determinism(Protocol):
+    rl_on_policy_target: str | None
+    enable_deterministic_inference: bool
+
+
+@used_in(f"{_SRT}.layers.sampler")
+class Execution(Protocol):
+    deterministic: Determinism
+
+
+@used_in(f"{_SRT}.entrypoints.engine")
+class Deployment(Protocol):
+    """Fields of several groups of settings."""
+
+    tp_size: int
+    nnodes: int
+    disaggregation_mode: str
+    moe: Deployment
+    elastic_ep_backend: str | None
+    tokenizer_worker_num: int
+
+
+@used_in("sglang.launch_server")
+class Encoder(Protocol):
+    encoder_only: bool
+
+
+@defined_in(f"{_SRT}.runtime_context")
+class Context(Protocol):
+    def get_exec(self) -> Any: ...
+    def get_parallel(self) -> Deployment: ...
+    def get_serving(self) -> Deployment: ...
+    def get_disagg(self) -> Any: ...
+
+
+class Flag(Protocol):
+    def get(self) -> bool: ...
+
+
+@defined_in(f"{_SRT}.environ:Envs")
+class Flags(Protocol):
+    SGLANG_VIT_ENABLE_CUDA_GRAPH: Flag
+    SGLANG_ENCODER_IMAGE_PROCESSOR_USE_GPU: Flag
+
+
+@defined_in(f"{_SRT}.environ")
+class Environment(Protocol):
+    envs: Flags
+
+
+# A request and its media
+
+
+@defined_in(f"{_SRT}.managers.io_struct:GenerateReqInput")
+class Request(Protocol):
+    video_data: object
+    mm_hashes: object
+    background: bool
+
+
+@defined_in(f"{_SRT}.managers.tokenizer_manager:TokenizerManager")
+class TokenizerManager(Protocol):
+    def _init_req_state(
+        self, obj: Request, request: object = None, *args: object, **kwargs: object
+    ) -> None: ...
+
+
+class Named(Protocol):
+    name: str
+
+
+@defined_in(f"{_SRT}.managers.mm_schedule:MultimodalDataItem")
+class Item(Protocol):
+    modality: Named
+    format: Named
+    offsets: list[tuple[int, int]]
+    feature: Any
+    precomputed_embeddings: object
+    model_specific_data: dict[str, object]
+    pad_value: int | None
+
+    def is_image(self) -> bool: ...
+    def set_pad_value(self) -> None: ...
+
+
+@defined_in(f"{_SRT}.managers.mm_utils:MultimodalInputs")
+class Inputs(Protocol):
+    mm_items: list[Item]
+    mrope_positions: torch.Tensor | None
+    mrope_position_delta: torch.Tensor | None
+
+
+# The HTTP process's processor
+
+
+@defined_in(f"{_SRT}.managers.multimodal_processor")
+class ProcessorChoice(Protocol):
+    def get_mm_processor(self, hf_config: ModelConfig, *args: object, **kwargs: object) -> Processor: ...
+
+
+class ModelConfig(Protocol):
+    architectures: list[str]
+
+
+@defined_in(f"{_SRT}.multimodal.processors.executor:MultimodalProcessorExecutor")
+class Executor(Protocol):
+    async def run(self, function: Callable[..., object]) -> Any: ...
+
+
+@defined_in(f"{_PROCESSORS}:BaseMultiModalProcessorOutput")
+class Loaded(Protocol):
+    videos: list[object] | None
+
+
+@defined_in(f"{_PROCESSORS}:MultimodalProcessorOutput")
+class Output(Protocol):
+    mm_items: list[Item]
+
+
+@defined_in(_PROCESSOR)
+class Loader(Protocol):
+    async def load_mm_data(
+        self, prompt: object, multimodal_tokens: object, image_data: object, video_data: object, *args: object
+    ) -> Any: ...
+
+
+@defined_in(_PROCESSOR)
+class Placement(Protocol):
+    _processor: Any  # transformers' own
+    video_preprocessing_device: str | None
+
+    def _fast_image_processor_device(self, processor: object) -> str | None: ...
+
+
+@defined_in()
+class Served(Protocol):
+    models: list[type]
+
+
+@defined_in()
+class Processor(Placement, Protocol):
+    server_args: Any
+    video_config: Mapping[str, Any]
+    io_executor: Any
+    mm_io_worker_num: int
+    mm_processor_executor: Executor | None
+    mm_processor_worker_num: int
+    supports_mm_processor_concurrency: bool
+    keep_mm_features_on_device: bool
+    cudaipc_mmfeature_pool: IpcPool | None
+
+    async def process_mm_data_async(self, *args: object, request_obj: Request, **kwargs: object) -> Any: ...
+    def process_and_combine_mm_data(self, *args: object, processor: object, **kwargs: object) -> Any: ...
+    def _temporary_fast_processor_cuda_pool(self, device: str | None) -> object: ...
+
+
+@defined_in(_PROCESSOR)
+class ThreadSetup(Protocol):
+    def _worker_thread_initializer(self) -> Callable[[], None] | None: ...
+    def _worker_task_setup(self) -> Callable[[], None] | None: ...
+
+
+@defined_in(f"{_SRT}.multimodal.media_budget")
+class ThreadPools(Protocol):
+    MediaThreadPool: Any
+
+
+@defined_in(_PROCESSOR)
+class Casting(Protocol):
+    _pixel_values_dtype: torch.dtype | None
+
+    def _call_processor(self, processor: object, *args: object, **kwargs: object) -> object: ...
+
+
+@defined_in()
+class ImageCache(Protocol):
+    def _run_image_processor(self, processor: object, *args: object, **kwargs: object) -> object: ...
+
+
+@defined_in(f"{_SRT}.multimodal.transport.cuda_ipc:MmItemMemoryPool")
+class IpcPool(Protocol):
+    def cancel_proxy(self, proxy: object) -> None: ...
+
+
+@defined_in(f"{_SRT}.multimodal.transport.cuda_ipc")
+class CudaIpc(Protocol):
+    CudaIpcTensorTransportProxy: type
+
+
+@defined_in(f"{_SRT}.multimodal.processors.qwen_vl")
+class QwenVideo(Protocol):
+    async def preprocess_video(self, vr: Reader, *args: object, **kwargs: object) -> object: ...
+
+
+@defined_in(_READER)
+class Decoding(Protocol):
+    VideoDecoderWrapper: type
+    _BACKEND: str
+
+
+@defined_in(f"{_READER}:VideoDecoderWrapper")
+class Reader(Protocol):
+    _decoder: Any  # torchcodec's or decord's
+    _source: bytes | str
+    _tc_kwargs: dict[str, str]
+    _num_decode_threads: int
+    avg_fps: float
+    get_frames_as_tensor: Callable[[list[int]], torch.Tensor]
+
+    def __len__(self) -> int: ...
+
+
+@defined_in(f"{_READER}:VideoDecoderWrapper")
+class LimitedReader(Protocol):
+    def _check_batch_size(self, count: int) -> None: ...
+
+
+class PixelProcessor(Protocol):
+    """transformers' image or video processor."""
+
+    patch_size: int
+    merge_size: int
+    temporal_patch_size: int
+    size: object
+    resample: object
+    do_resize: bool
+    resize: Callable[..., torch.Tensor]
+    rescale_and_normalize: Callable[..., torch.Tensor]
+    convert_to_rgb: Callable[..., Any]
+
+
+class QwenPositions(Protocol):
+    model_type: str
+    _spatial_merge_size: int
+
+
+# The scheduler
+
+
+class Batch(Protocol):
+    multimodal_inputs: list[Inputs | None]
+    spec_info: Any
+
+
+class ForwardBatch(Protocol):
+    seq_lens: torch.Tensor
+    seq_lens_cpu: torch.Tensor
+    mrope_positions: torch.Tensor
+
+
+@defined_in(f"{_SRT}.mem_cache.common:Req")
+class ScheduledRequest(Protocol):
+    multimodal_inputs: Inputs | None
+
+    def release_mm_inputs_on_abort(self, *args: object) -> None: ...
+
+
+@defined_in(f"{_SRT}.mem_cache.common")
+class KvCache(Protocol):
+    def release_kv_cache(self, req: ScheduledRequest, *args: object, **kwargs: object) -> None: ...
+
+
+@defined_in(f"{_SRT}.managers.mm_schedule")
+class Items(Protocol):
+    MultimodalDataItem: type[Any]
+
+
+@defined_in(f"{_SRT}.managers.mm_schedule")
+class Schedule(Protocol):
+    embedding_cache: object
+    MultiModalStaticCache: Callable[[int], object]
+
+    def _get_chunked_prefill_embedding(
+        self,
+        data_embedding_func: Callable[..., object],
+        embedding_items: list[Item],
+        items_size: list[int],
+        prefix_length: list[int],
+        extend_length: list[int],
+        items_offset_list: list[list[tuple[int, int]]],
+        input_ids: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+@defined_in(f"{_SRT}.managers.mm_utils")
+class Kinds(Protocol):
+    Modality: Any
+
+
+@defined_in(f"{_SRT}.managers.mm_schedule:MultimodalDataItem")
+class PaddedItem(Protocol):
+    def padding_values(self) -> Sequence[int]: ...
+
+
+@defined_in(f"{_SRT}.multimodal.evs")
+class Pruning(Protocol):
+    EVS: type
+
+
+@defined_in()
+class Model(Protocol):
+    def get_image_feature(self, items: list[Item]) -> torch.Tensor: ...
+    def get_video_feature(self, items: list[Item]) -> torch.Tensor: ...
+
+
+@defined_in(f"{_SRT}.layers.rotary_embedding.utils")
+class Rotary(Protocol):
+    def apply_rotary_pos_emb_native(
+        self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *args: object
+    ) -> object: ...
+
+
+# The towers
+
+
+@defined_in()
+class Tower(Protocol):
+    blocks: Sequence[Any]
+    device: torch.device
+    dtype: torch.dtype
+    spatial_merge_size: int
+    rotary_pos_emb: Any
+
+    def __getattr__(self, name: str) -> Any:
+        """What a family's own flow reads is what its recorded `forward` reads."""
+
+
+@defined_in()
+class TowerModule(Protocol):
+    VisionAttentionMetadata: type
+
+    def is_npu(self) -> bool: ...
+    def __getattr__(self, name: str) -> Any: ...
+
+
+@defined_in(f"{_SRT}.layers.attention.vision:VisionAttention")
+class Attention(Protocol):
+    qkv_backend: object
+
+
+@defined_in(f"{_SRT}.models.qwen3_vl:Qwen3VLMoeVisionModel")
+class Qwen3Tower(Protocol):
+    pos_embed: object
+    num_grid_per_side: int
+    deepstack_visual_indexes: list[int]
+    deepstack_merger_list: object
+
+    def _use_vectorized_pos_embed(self, *args: object) -> bool: ...
+    def fast_pos_embed_interpolate_vectorized(self, grid_thw: object) -> torch.Tensor: ...
+    def fast_pos_embed_interpolate_from_list(self, grid_thw: object) -> torch.Tensor: ...
+
+
+@defined_in(f"{_SRT}.layers.layernorm")
+class Norms(Protocol):
+    RMSNorm: type
+    _is_cpu_amx_available: bool
+    _has_vllm_rms_norm: bool
+
+
+@defined_in("sglang.kernels.fused_op")
+class FusedOps(Protocol):
+    def get_fused_op_backend(self) -> object: ...
+
+
+@defined_in(f"{_SRT}.layers.layernorm:RMSNorm")
+class RmsNorm(Protocol):
+    weight: torch.Tensor
+    variance_epsilon: float
+    variance_size_override: int | None
+    fp32_residual: bool
+    override_orig_dtype: torch.dtype | None
+    _oot_forward_registry: Mapping[str, Mapping[type, object]]
+    _forward_method: object
+
+    def _resolve_forward_method(self) -> object: ...
+    def forward_cpu(self, x: torch.Tensor, residual: torch.Tensor) -> object: ...
+    def forward_cuda(self, x: torch.Tensor, residual: torch.Tensor) -> object: ...
+    def forward_hip(self, x: torch.Tensor, residual: torch.Tensor) -> object: ...
+    def forward_aiter(self, x: torch.Tensor, residual: torch.Tensor) -> object: ...

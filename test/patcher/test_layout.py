@@ -1,0 +1,49 @@
+"""The package's own structure: imports run one way, and adapters read no version."""
+
+import ast
+import graphlib
+import unittest
+from pathlib import Path
+
+import sglang_vl_fastpath
+
+ROOT = Path(sglang_vl_fastpath.__file__).parent
+MAY_IMPORT = {
+    "ops": {"ops"},
+    "layers": {"layers", "ops"},
+    "media": {"media", "ops"},
+    "patcher": {"patcher"},
+    "patches": {"patches", "layers", "media", "ops", "patcher"},
+}
+FILES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("*/**/*.py")}
+
+
+def imported(file):
+    """Every dotted name that it imports, for types and inside functions too."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def own(file):
+    return {name.partition(".")[2] for name in imported(file) if name.startswith("sglang_vl_fastpath.")}
+
+
+class TestLayout(unittest.TestCase):
+    def test_imports_run_one_way(self):
+        for name, file in FILES.items():
+            if allowed := MAY_IMPORT.get(name.partition(".")[0]):
+                self.assertLessEqual({other.partition(".")[0] for other in own(file)}, allowed, name)
+
+    def test_no_modules_import_each_other_in_a_circle(self):
+        graph = {name: own(file) & FILES.keys() for name, file in FILES.items()}
+        self.assertGreater(len(list(graphlib.TopologicalSorter(graph).static_order())), 50)
+
+    def test_sglang_is_reached_through_its_protocols_alone(self):
+        for name, file in FILES.items():
+            if name.partition(".")[0] in MAY_IMPORT:
+                foreign = [other for other in imported(file) if other.partition(".")[0] == "sglang"]
+                self.assertEqual(foreign, [], name)
+                self.assertNotRegex(file.read_text(), r"__version__|metadata\.version", name)

@@ -1,0 +1,78 @@
+"""Adds a release to the record, and refuses one that would let a guard pass on the wrong code."""
+
+import re
+from collections.abc import Sequence
+
+from releases.trees import Tree, Trees, folders_of
+from sglang_vl_fastpath.patcher import matching, source
+from sglang_vl_fastpath.patcher.matching import Recorded, Release
+from sglang_vl_fastpath.patcher.records import Patch, package_of
+from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches.upstream import TRAITS
+
+
+class Refused(Exception):
+    pass
+
+
+def add(
+    recorded: Recorded, trees: Trees, chosen: Sequence[Patch], answers: Sequence[str], absent: Sequence[str]
+) -> Recorded:
+    """`answers` are NAME=yes or NAME=no, and `absent` the targets that the release is known to lack."""
+    for package, tree in trees.items():
+        known = recorded.setdefault(package, {})
+        release = known.get(tree.version) or Release(patches=[], traits={}, digests={})
+        names = {*release["patches"], *(patch.name for patch in chosen)}
+        patches = [
+            p for p in PATCHES if p.name in names and package in map(package_of, (p.module, *p.digested))
+        ]
+        lacking = [r["digests"] for r in (release, *list(known.values())[-1:])]
+        may_lack = {*absent, *(target for digests in lacking for target in digests if not digests[target])}
+        known[tree.version] = Release(
+            patches=[patch.name for patch in patches],
+            traits=_traits(release["traits"], answers) if package == "sglang" else {},
+            digests=_digests(package, tree, patches, may_lack),
+        )
+        recorded[package] = dict(
+            sorted(known.items(), key=lambda item: [*map(int, re.findall(r"\d+", item[0]))])
+        )
+    for patch in chosen:
+        _check(patch, trees, recorded)
+    return recorded
+
+
+def _traits(known: dict[str, bool], answers: Sequence[str]) -> dict[str, bool]:
+    traits = {name: known[name] for name in TRAITS if name in known}
+    for answer in answers:
+        name, _, word = answer.partition("=")
+        if name not in TRAITS or word not in ("yes", "no"):
+            raise Refused(f"--trait takes NAME=yes or NAME=no, with one of {', '.join(TRAITS)}")
+        traits[name] = word == "yes"
+    if questions := [
+        f"\n  --trait {name}=yes|no  if {text}" for name, text in TRAITS.items() if name not in traits
+    ]:
+        raise Refused("read the release's code, and say how it behaves:" + "".join(questions))
+    return traits
+
+
+def _digests(package: str, tree: Tree, patches: Sequence[Patch], may_lack: set[str]) -> dict[str, str | None]:
+    targets = [target for patch in patches for target in patch.digested if package_of(target) == package]
+    digests = {target: source.digest(tree.folder, target) for target in targets}
+    if gone := [target for target, digest in digests.items() if not digest and target not in may_lack]:
+        raise Refused(
+            "these targets are gone. Point their records at their new home, or name them with --absent if "
+            "the release does without them:" + "".join(f"\n  {target}" for target in gone)
+        )
+    return digests
+
+
+def _check(patch: Patch, trees: Trees, recorded: Recorded) -> None:
+    applying = recorded["sglang"][trees["sglang"].version]["patches"]
+    if patch.needs and not set(patch.needs) & set(applying):
+        raise Refused(f"{patch.name} needs {' or '.join(patch.needs)}")
+    try:
+        matching.match(patch, folders_of(trees), recorded)
+    except matching.Mismatch as mismatch:
+        raise Refused(
+            f"{patch.name}: {str(mismatch).partition('. Upgrade')[0].partition('. Please')[0]}"
+        ) from None
