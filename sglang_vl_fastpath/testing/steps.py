@@ -53,7 +53,8 @@ def decode_step(
 
 def prompt_to_pad(items: Sequence[tuple[str, int, int]]) -> tuple[array, Any]:
     """The ids and inputs of a prompt. Each item is its modality, its number of spans, and their length."""
-    from sglang.srt.managers.mm_utils import Modality, MultimodalDataItem, MultimodalInputs
+    from sglang.srt.managers.mm_schedule import MultimodalDataItem
+    from sglang.srt.managers.mm_utils import Modality, MultimodalInputs
 
     ids, made = array("q", [7] * 3), []
     for number, (modality, spans, length) in enumerate(items):
