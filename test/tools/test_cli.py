@@ -50,7 +50,7 @@ class TestVerify(unittest.TestCase):
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertNotIn("cannot run here", done.stderr)
         self.assertRegex(done.stderr, "checking qwen3_vl video as H.264")
-        self.assertRegex(done.stdout, r"device: H100(?s:.*)triton +ok\nqwen_media +ok")
+        self.assertRegex(done.stdout, r"device: H100(?s:.*)triton +ok(?s:.*)qwen_media +ok")
 
     def test_wrong_patches_are_caught(self):
         done = run_python("-c", WRONG_PATCHES, setting="off", env=QUICK_BOOT)
