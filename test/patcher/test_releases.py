@@ -11,6 +11,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import pytest
 from parameterized import parameterized
 
 from releases import recording
@@ -31,6 +32,7 @@ def link_or_copy(source, target):
         os.symlink(source, target)
 
 
+@pytest.mark.slow
 @needs_sglang
 class TestReleases(unittest.TestCase):
     def setUp(self):

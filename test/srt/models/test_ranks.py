@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from sglang_vl_fastpath.testing import parts
@@ -50,6 +51,7 @@ def main():
     assert [process.exitcode for process in ranks] == [0, 0]
 
 
+@pytest.mark.slow
 class TestRanks(TestCase):
     def test_a_half_patched_pair(self):
         folders = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
