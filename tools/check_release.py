@@ -31,8 +31,8 @@ TARGETS = list(dict.fromkeys(target for patch in PATCHES for target in patch.dig
 
 def with_dependents(reasons: dict[str, str]) -> dict[str, str]:
     for patch in PATCHES:
-        if patch.needs and reasons.keys() >= set(patch.needs):
-            reasons.setdefault(patch.name, f"needs {' or '.join(patch.needs)}")
+        if lack := patch.lack(reasons):
+            reasons.setdefault(patch.name, lack)
     return reasons
 
 

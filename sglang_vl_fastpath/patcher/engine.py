@@ -186,9 +186,7 @@ class Engine:
 
 
 def _lack(patch: Patch, lost: Collection[str]) -> str | None:
-    if patch.needs and all(name in lost for name in patch.needs):
-        return f"it needs {' or '.join(patch.needs)}, which was skipped"
-    return None
+    return f"it {lack}, which was skipped" if (lack := patch.lack(lost)) else None
 
 
 def _package_folder(package: str) -> str | None:

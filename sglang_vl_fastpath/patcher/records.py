@@ -4,7 +4,7 @@ A target is written `package.module:Class.function`. It is followed through the 
 may name a module that uses the code in place of the one that defines it today.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -50,6 +50,11 @@ class Patch(NamedTuple):
     @property
     def digested(self) -> tuple[str, ...]:
         return (*self.replaces, *self.takes_over, *self.relies_on)
+
+    def lack(self, lost: Container[str]) -> str | None:
+        """Says what it needs, if all of those patches are among the `lost`."""
+        is_stranded = self.needs and all(name in lost for name in self.needs)
+        return f"needs {' or '.join(self.needs)}" if is_stranded else None
 
 
 def guarding(patch: Patch, traits: Mapping[str, bool]) -> list[str]:

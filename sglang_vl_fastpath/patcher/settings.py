@@ -20,8 +20,8 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
             off[patch.name] = f"the mode is {mode}"
         elif not patch.default:
             off[patch.name] = f"opt in with +{patch.name}"
-        if patch.name not in off and patch.needs and off.keys() >= set(patch.needs):
-            off[patch.name] = f"needs {' or '.join(patch.needs)}, which is off"
+        if patch.name not in off and (lack := patch.lack(off)):
+            off[patch.name] = f"{lack}, which is off"
     return off
 
 

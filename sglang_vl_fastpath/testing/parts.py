@@ -119,19 +119,25 @@ def build_tower(
 ) -> Any:
     """The family's small tower with seeded weights; `vision` overrides its configuration."""
     start_ranks()
-    from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.model_loader.utils import set_default_torch_dtype
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(checkpoint(family, weights=False)).vision_config
     config.update({"num_dummy_heads": 0} | vision)
     record = family_named(family).tower
     tower_class = tower_class or pkgutil.resolve_name(f"{record.module}:{record.tower_class}")
+    return build_seeded(tower_class, config, dtype)
+
+
+def build_seeded(module_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """One of SGLang's modules with seeded weights, on the GPU if there is one."""
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+
     factory._ROPE_DICT.clear()
     with set_default_torch_dtype(dtype), torch.device("cuda" if has_gpu() else "cpu"):
-        tower = tower_class(config)
-    randomize(tower)
-    return tower.eval()
+        module = module_class(config)
+    randomize(module)
+    return module.eval()
 
 
 def tower_inputs(
@@ -188,8 +194,7 @@ class Processor:
     def prepared(self, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> dict[str, Any]:
         """All of a request's prepared media that reaches the scheduler, cache hashes included."""
         output = asyncio.run(self.process(self.family.prompt(len(images), len(videos)), images, videos))
-        if hasattr(self.sglang, "finalize_cache_identities"):  # from 1.0 on
-            self.sglang.finalize_cache_identities(output)
+        self.finalize(output)
         for item in output.mm_items:
             item.feature = self._values(item.feature)
             item.set_pad_value()
@@ -199,6 +204,11 @@ class Processor:
             "positions": (output.mrope_positions, output.mrope_position_delta),
             "items": [{name: getattr(item, name) for name in fields} for item in output.mm_items],
         }
+
+    def finalize(self, output: Any) -> None:
+        """Give the items the cache identities that they have when a server sends them on."""
+        if hasattr(self.sglang, "finalize_cache_identities"):  # from 1.0 on
+            self.sglang.finalize_cache_identities(output)
 
     def _values(self, feature: Any) -> Any:
         """What a CUDA IPC proxy stands for. A process cannot open its own handle, so this reads the pool."""

@@ -9,32 +9,22 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.testing import parts
-from sglang_vl_fastpath.testing.checkpoints import randomize
-from sglang_vl_fastpath.testing.environment import has_gpu
 
 Chunk = tuple[list[int], Any, int, int]  # a request's ids and media, and the start and stop of its tokens
 
 
 def build_model(processor: parts.Processor) -> Any:
     """SGLang's whole model, with seeded weights."""
-    from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.model_loader.utils import set_default_torch_dtype
-
     family = processor.family
     model_class = getattr(importlib.import_module(f"sglang.srt.models.{family.name}"), family.architecture)
-    factory._ROPE_DICT.clear()
-    with set_default_torch_dtype(torch.bfloat16), torch.device("cuda" if has_gpu() else "cpu"):
-        model = model_class(processor.config.hf_config)
-    randomize(model)
-    return model.eval()
+    return parts.build_seeded(model_class, processor.config.hf_config, torch.bfloat16)
 
 
 def deliver(processor: parts.Processor, output: Any) -> tuple[list[int], Any]:
     """What the scheduler holds once the processor's `output` has travelled to it."""
     from sglang.srt.managers import mm_utils
 
-    if hasattr(processor.sglang, "finalize_cache_identities"):  # from 1.0 on
-        processor.sglang.finalize_cache_identities(output)
+    processor.finalize(output)
     _open_own_pool(getattr(processor.sglang, "cudaipc_mmfeature_pool", None))
     mm_utils.wrap_shm_features(SimpleNamespace(mm_inputs=output))
     received = pickle.loads(pickle.dumps(output))

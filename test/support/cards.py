@@ -8,6 +8,7 @@ import torch
 
 from pretend_gpu.cards import CARDS
 from sglang_vl_fastpath.testing.environment import PLATFORM
+from sglang_vl_fastpath.testing.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs/patches.md"
 IS_PRETEND = bool(os.environ.get("PRETEND_GPU"))
@@ -34,14 +35,14 @@ def pretending(card):
     }
 
 
-def documented_patches(column, family, kind):
+def documented_patches(card, family, kind):
     """Those that serve a request of this `kind` (images or video), by the table "What runs where"."""
     table = PAGE.read_text().partition("## What runs where")[2].partition("\n## ")[0]
     header, _, *rows = (
         re.split(r" *\| *", line)[1:-1] for line in table.splitlines() if line.startswith("|")
     )
-    place = header.index(CARDS[column].name if column in CARDS else column)
-    tower, prefix = family.removesuffix("_moe"), "glm" if family == "glm4v" else "qwen"
+    place = header.index(CARDS[card].name)
+    tower, prefix = FAMILIES[family].tower.name, FAMILIES[family].processor.prefix
     found = set()
     for row in rows:
         cell, _, exception = row[place].partition(", not ")

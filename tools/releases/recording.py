@@ -68,8 +68,8 @@ def _digests(package: str, tree: Tree, patches: Sequence[Patch], may_lack: set[s
 
 def _check(patch: Patch, trees: Trees, recorded: Recorded) -> None:
     applying = recorded["sglang"][trees["sglang"].version]["patches"]
-    if patch.needs and not set(patch.needs) & set(applying):
-        raise Refused(f"{patch.name} needs {' or '.join(patch.needs)}")
+    if lack := patch.lack(set(patch.needs) - set(applying)):
+        raise Refused(f"{patch.name} {lack}")
     try:
         matching.match(patch, folders_of(trees), recorded)
     except matching.Mismatch as mismatch:

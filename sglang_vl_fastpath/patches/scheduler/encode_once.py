@@ -80,6 +80,10 @@ class _Held:
         return sum(map(len, self.pieces))
 
 
+def _held(item: Item, model_id: int) -> _Held | None:
+    return vars(item).get(_HELD, {}).get(model_id)
+
+
 def _cut(pieces: Pieces, count: int) -> tuple[Pieces, Pieces]:
     """The first `count` rows, and the rest."""
     before, after = [], []
@@ -95,7 +99,7 @@ _all_held: dict[tuple[int, object], weakref.WeakSet[_Held]] = defaultdict(weakre
 
 def _drop_strays(model: object, items: Sequence[Item]) -> None:
     """One request is in chunks at a time. Any other that holds rows had them cut off by auto-truncation."""
-    here = {vars(item).get(_HELD, {}).get(id(model)) for item in items}
+    here = {_held(item, id(model)) for item in items}
     for held in set(_all_held[id(model), items[0].modality]) - here:
         held.pieces = []
 
@@ -124,15 +128,12 @@ class _Chunk:
     def will_hold(self) -> bool:
         return self.made_until > self._stop
 
-    def _held(self, item: Item) -> _Held | None:
-        return vars(item).get(_HELD, {}).get(self._key)
-
     def _left(self, item: Item) -> int:
         return _rows(item, self._start, _end(item))
 
     def _move_range(self) -> None:
         ahead = [item for item in self._items if _end(item) > self._start]
-        while ahead and (held := self._held(ahead[0])) and self._left(ahead[0]) <= len(held):
+        while ahead and (held := _held(ahead[0], self._key)) and self._left(ahead[0]) <= len(held):
             self._holding.append((ahead.pop(0), held, held.pieces))
         for item in self._items:  # the prefix may have moved past what was kept, in either direction
             if not any(item is holding for holding, _, _ in self._holding):

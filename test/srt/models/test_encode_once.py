@@ -185,6 +185,7 @@ class TestWhatIsHeld(TestCase):
         path.embed(self.model, (ids, inputs, 0, self.cut))
         with self.model.visual.register_forward_hook(lambda _, args, out: -out):
             path.embed(draft, (ids, inputs, 0, self.cut))
+        self.assertEqual(len(held((ids, inputs))), 2)
         assert_identical(path.embed(self.model, last), expected)
 
     @parameterized.expand([(0,), (EVERYTHING,)])
@@ -210,6 +211,7 @@ class TestWhatIsHeld(TestCase):
         ids, inputs = self.start()
         whole = path.embed(self.model, (ids, inputs, 0, len(ids)))
         path.embed(self.model, (ids, inputs, 0, self.cut))
+        self.assertEqual(len(held((ids, inputs))), 1)
         found = path.embed(
             self.model, *((ids, inputs, start, len(ids)) for start in (self.cut, self.cut + shift))
         )

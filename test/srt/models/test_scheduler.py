@@ -23,7 +23,7 @@ torch.compiler.set_stance(force_backend="eager")  # the guards are Dynamo's, wha
 torch.set_grad_enabled(False)
 for family, side in zip(TOWERS, (4, 4, 16, 8)):
     real = FAMILIES[family].real_vision
-    width = "embed_dim" if family == "qwen2_vl" else "hidden_size"
+    width = FAMILIES[family].width_key
     tower = parts.build_tower(family, depth=1, num_heads=real["num_heads"], **{width: real[width]})
     for short_path in (False, True):
         tower.blocks[0].attn._fast_qkv_parallel = short_path
@@ -117,7 +117,9 @@ class TestPadding(TestCase):
         from sglang.srt.managers import mm_utils
 
         with parts.setting("exact"):
-            mm_utils.pad_mm_tokens(*steps.prompt_to_pad([("VIDEO", 2, 5)])).append(1)
+            padded = mm_utils.pad_mm_tokens(*steps.prompt_to_pad([("VIDEO", 2, 5)]))
+            padded.append(9)
+            self.assertEqual((padded[-1], parts.used()), (9, {"pad_tokens"}))
 
     @parameterized.expand([([(2, 900)],), ([(-3, 4)],), ([(5, 2)],), ([(1, 6), (4, 8)],), ([],), (None,)])
     def test_odd_offsets_get_stock(self, offsets):
