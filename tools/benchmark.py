@@ -13,10 +13,8 @@ os.environ["SGLANG_VL_FASTPATH"] = "off"  # each side sets its own
 try:
     import torch
 
-    from bench import ops, report, workloads
+    from bench import ops, report, sides, workloads
     from bench.results import Results
-    from sglang_vl_fastpath.patcher.settings import switched_off
-    from sglang_vl_fastpath.patches import PATCHES
     from sglang_vl_fastpath.testing.families import FAMILIES
     from sglang_vl_fastpath.testing.parts import checkpoint
     from sglang_vl_fastpath.testing.server import generated_model_env, generated_model_flags
@@ -50,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     one.add_argument("--rounds", type=at_least(2), default=9)
 
     two = commands.add_parser(
-        "serve", parents=[outputs], allow_abbrev=False, help="two real servers; other flags go to SGLang"
+        "serve", parents=[outputs], allow_abbrev=False, help="real servers; other flags go to SGLang"
     )
     model = two.add_mutually_exclusive_group()
     model.add_argument("--family", nargs="+", choices=FAMILIES, default=["qwen3_vl"], help="generated models")
@@ -60,13 +58,22 @@ def parse_arguments() -> argparse.Namespace:
     )
     two.add_argument("--folder", type=Path, help="send each image and video in this folder")
     two.add_argument("--setting", default="on", help="of the second server; off compares stock with stock")
+    two.add_argument(
+        "--baseline", default="off", metavar="SETTING", help="of the first server, such as on,-media_cache"
+    )
+    two.add_argument(
+        "--scale",
+        type=at_least(1),
+        default=1,
+        help=f"makes {', '.join(workloads.REPEATED)} this many times larger",
+    )
     two.add_argument("--rounds", type=at_least(2), default=5)
     two.add_argument("--concurrency", type=at_least(1), default=1)
     two.add_argument("--seed", type=at_least(0), default=0)
     two.add_argument(
         "--together",
         action=argparse.BooleanOptionalAction,
-        help="keep both servers up, or boot each in turn (default: together for a generated model)",
+        help="keep all servers up, or boot each in turn (default: together for a generated model)",
     )
 
     three = commands.add_parser("report", parents=[outputs], help="show stored results again")
@@ -95,19 +102,22 @@ def serve(args: argparse.Namespace, results: Results) -> None:
         raise ValueError("serve needs SGLang, which is not installed")
     from bench.serve import Comparison
 
-    is_stock = len(switched_off(args.setting, PATCHES)) == len(PATCHES)
     chosen = [workloads.from_folder(args.folder)] if args.folder else []
     names = args.workload or (() if args.folder else workloads.GENERATED)
-    chosen += [workloads.generated(name, args.seed, args.concurrency) for name in names]
-    settings = {"stock": "off"} | ({"stock again": "off"} if is_stock else {"fastpath": args.setting})
+    chosen += [workloads.generated(name, args.seed, args.concurrency, args.scale) for name in names]
+    compared = sides.choose(args.baseline, args.setting, chosen)
     together = not args.model_path if args.together is None else args.together
-    flags = [*([] if args.model_path else generated_model_flags()), *args.sglang_flags]
+    repeats = any(workload.repeats_media for workload in chosen)
+    room, room_env = sides.room_for_chats(args.scale, args.concurrency) if repeats else ([], {})
+    flags = [*([] if args.model_path else [*generated_model_flags(), *room]), *args.sglang_flags]
     for name in [args.model_path] if args.model_path else args.family:
         model = args.model_path or str(checkpoint(name))
-        env = {} if args.model_path else generated_model_env(name)
-        Comparison(name, model, flags, settings, chosen, args.rounds, args.concurrency, together, env).run(
+        env = {} if args.model_path else generated_model_env(name) | room_env
+        Comparison(name, model, flags, compared, chosen, args.rounds, args.concurrency, together, env).run(
             results
         )
+    if repeats and args.scale > 1:
+        results.notes.append(f"The workloads that send media again are at {args.scale} times their size.")
     if not args.model_path:
         results.notes.append(
             "The model is small and random, so host work weighs far more than with a real one. "

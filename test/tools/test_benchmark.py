@@ -1,17 +1,26 @@
+import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import unittest
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
+from parameterized import parameterized
 
-from bench import report, timing
+from bench import client, report, serve, sides, timing, workloads
 from bench.results import Results, Row
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.server import Server
 from support import run_python
 from support.cards import pretending
 from support.servers import QUICK_BOOT
@@ -49,6 +58,153 @@ class TestStatistics(unittest.TestCase):
             "op", "case", {"stock": timing.Side(lambda: 1), "fastpath": timing.Side(lambda: 2)}
         )
         self.assertRaisesRegex(AssertionError, "fastpath differs", timing.measure, case, 2)
+
+
+def media(messages):
+    parts = [part for message in messages if message["role"] == "user" for part in message["content"]]
+    return [part[part["type"]]["url"] for part in parts if part["type"] != "text"]
+
+
+def with_labels_for_media(test):
+    """Real media of these sizes takes seconds to make."""
+    test.enterContext(mock.patch.object(workloads, "_image", lambda *args: f"data:image/{args}"))
+    test.enterContext(mock.patch.object(workloads, "_video", lambda *args, **_: f"data:video/{args}"))
+
+
+class TestWorkloads(unittest.TestCase):
+    def setUp(self):
+        with_labels_for_media(self)
+
+    def test_no_media_comes_in_two_rounds_or_workloads(self):
+        urls = []
+        for name in workloads.GENERATED:
+            workload = workloads.generated(name, 0, 2, scale=2)
+            for number in (-1, 0, 1):
+                sent = [url for messages in workload.requests(number) for url in media(messages)]
+                urls += set(sent) if workload.repeats_media else sent
+        self.assertEqual(len(urls), len(set(urls)))
+
+    @parameterized.expand(
+        [
+            ("same_video", 1, [1], [1] * 3, 0),
+            ("same_pages", 1, [8], [8] * 3, 0),
+            ("same_pages", 10, [80], [80] * 3, 0),
+            ("agent_screenshots", 1, list(range(1, 12)), [12], 1),
+            ("agent_screenshots", 10, [119], [120], 1),
+        ]
+    )
+    def test_later_turns_repeat_the_earlier_media(self, name, scale, earlier_items, later_items, new):
+        workload = workloads.generated(name, 0, 1, scale)
+        earlier, later = workload.earlier_turns(0), workload.requests(0)
+        self.assertEqual([len(set(media(turn))) for turn in earlier], earlier_items)
+        self.assertEqual([len(set(media(turn))) for turn in later], later_items)
+        self.assertEqual(len(set(media(later[-1])) - set(media(earlier[-1]))), new)
+        self.assertEqual(len(set(map(str, earlier + later))), len(earlier + later))
+
+
+class TestSides(unittest.TestCase):
+    @parameterized.expand(
+        [
+            ("off", "on", "image", ["stock", "fastpath"]),
+            ("off", "0", "image", ["stock", "stock again"]),
+            ("on,-pad_tokens", "on", "image", ["fastpath on,-pad_tokens", "fastpath on"]),
+            ("on", "on", "image", ["fastpath on", "fastpath on again"]),
+            ("off", "on", "same_pages", ["stock", "fastpath", "SGLang's cache"]),
+        ]
+    )
+    def test_names(self, baseline, setting, workload, names):
+        chosen = sides.choose(baseline, setting, [workloads.generated(workload, 0, 1)])
+        self.assertEqual([side.name for side in chosen], names)
+
+    def test_only_large_chats_change_a_generated_models_limits(self):
+        self.assertEqual(sides.room_for_chats(1, 1), ([], {}))
+        self.assertEqual(sides.room_for_chats(1, 8), (["--max-total-tokens", "262144"], {}))
+        self.assertIn("--context-length", sides.room_for_chats(10, 1)[0])
+
+
+class PretendHandler(BaseHTTPRequestHandler):
+    """Each item is a token, which is cached until the next flush. A logprob is minus the cached ones."""
+
+    def do_POST(self):
+        body, kept = self.rfile.read(int(self.headers["Content-Length"])), self.server.kept
+        if self.path == "/flush_cache":
+            kept.clear()
+            return self.reply("")
+        request = json.loads(body)
+        items = set(media(request["messages"]))
+        cached = len(items & kept)
+        kept |= items
+        if not request.get("stream"):
+            step = {"token": "a", "top_logprobs": [{"logprob": -cached}]}
+            return self.reply(json.dumps({"choices": [{"logprobs": {"content": [step]}}]}))
+        chunk = {
+            "choices": [{"delta": {"content": "a"}}],
+            "usage": {"prompt_tokens": len(items), "completion_tokens": 1},
+            "sglext": {"cached_tokens_details": {"device": cached}},
+        }
+        self.reply(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+
+    def reply(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+class PretendServer(Server):
+    def start(self):
+        http = self._cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), PretendHandler))
+        http.kept = set()
+        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+        self._cleanup.callback(http.shutdown)
+        self.url, self.process = f"http://127.0.0.1:{http.server_port}", SimpleNamespace(pid=os.getpid())
+        return self
+
+    def log(self):
+        return "ready to roll\n" + "sglang_vl_fastpath[pid 1] INFO: patched all" * (self.setting != "off")
+
+
+class TestRounds(unittest.TestCase):
+    """SGLang's own client, against a server that only pretends."""
+
+    @parameterized.expand([("together", True), ("in_turn", False)])
+    def test_caches_last_a_round_and_the_peer_sees_only_repeats(self, _, together):
+        with_labels_for_media(self)
+        self.enterContext(mock.patch.object(serve, "Server", PretendServer))
+        chosen = [workloads.generated(name, 0, 2) for name in ("image", *workloads.REPEATED)]
+        results, compared = Results.load(STORED), sides.choose("off", "on", chosen)
+        results.rows, results.agreement = [], []
+        comparison = serve.Comparison("model", "path", [], compared, chosen, 2, 2, together, {})
+        comparison.run(results)
+
+        for row in results.rows:
+            self.assertEqual(list(row.samples), [side.name for side in compared][: 2 + (row.case != "image")])
+        shares = {row.case: row.samples["SGLang's cache"] for row in results.rows if row.unit == "%"}
+        expected = {"same_video": 100, "same_pages": 100, "agent_screenshots": 100 * (11 / 12)}
+        self.assertEqual(shares, {name: [share] * 2 for name, share in expected.items()})
+        self.assertEqual(comparison._answers["same_pages", "fastpath"], [("a", [-8])])
+        self.assertEqual([entry["workload"] for entry in results.agreement], [w.name for w in chosen])
+        self.assertRegex(report.render(results), "stock +fastpath +SGLang's cache +Gain")
+
+    def test_serialising_is_not_in_the_time_to_first_token(self):
+        serialised = []
+
+        class Noted(dict):
+            def items(self):  # which json calls
+                time.sleep(0.1)
+                serialised.append(time.perf_counter())
+                return super().items()
+
+        with PretendServer("path", "off") as server:
+            reply = asyncio.run(client._send(server, [Noted(workloads.chat("hello")[0])], 1))
+        self.assertLess(reply.start_time, serialised[0])
+        self.assertLess(reply.ttft, time.perf_counter() - serialised[0])
+
+    def test_the_cpu_clock_is_the_process_own(self):
+        before, seconds, after = time.process_time(), client.cpu_seconds(os.getpid()), time.process_time()
+        self.assertTrue(before <= seconds <= after)
 
 
 class TestCommands(unittest.TestCase):

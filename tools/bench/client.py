@@ -11,7 +11,6 @@ from typing import Any
 
 import aiohttp
 import numpy as np
-import psutil
 
 from bench import memory
 from bench.workloads import Messages, Workload, chat
@@ -20,6 +19,7 @@ from sglang_vl_fastpath.testing.server import Server
 OUTPUT_TOKENS = 8
 _TEXT_INTERVAL = 0.1
 _PING_INTERVAL = 0.02
+_ASK_FOR_CACHED_TOKENS = {"return_cached_tokens_details": True, "stream_options": {"include_usage": True}}
 
 Metrics = dict[tuple[str, str], float]  # (metric, unit) -> value
 Answer = list[tuple[str, list[float]]]  # each token, and the logprobs of the likeliest five
@@ -28,7 +28,7 @@ Answer = list[tuple[str, list[float]]]  # each token, and the logprobs of the li
 @functools.cache
 def _sglang_client() -> Any:
     options = Namespace(
-        disable_stream=False, disable_ignore_eos=False, print_requests=False, cache_report=False, header=None
+        disable_stream=False, disable_ignore_eos=False, print_requests=False, cache_report=True, header=None
     )
     if importlib.util.find_spec("sglang.benchmark.traffic_requests"):  # from 1.0 on
         client = importlib.import_module("sglang.benchmark.traffic_requests")
@@ -40,13 +40,31 @@ def _sglang_client() -> Any:
     return client.async_request_openai_chat_completions, client.RequestFuncInput
 
 
-async def _send(server: Server, messages: Messages, tokens: int) -> Any:
+async def _send(server: Server, messages: Messages, tokens: int, extra: dict[str, Any] | None = None) -> Any:
     send, request = _sglang_client()
     url = f"{server.url}/v1/chat/completions"
-    reply = await send(request(messages, url, 0, tokens, "default", "", None, {}))
+    # SGLang's client starts its clock, serialises the body, and only then first yields to the loop.
+    yielded: list[float] = []
+    asyncio.get_running_loop().call_soon(lambda: yielded.append(time.perf_counter()))
+    reply = await send(request(messages, url, 0, tokens, "default", "", None, extra or {}))
     if not reply.success:
         raise server.error(f"a request failed ({reply.error.strip()[-400:]})")
+    serialising = max(yielded[0] - reply.start_time, 0)
+    reply.ttft -= serialising
+    reply.latency -= serialising
     return reply
+
+
+async def _send_all(
+    server: Server, requests: list[Messages], concurrency: int, extra: dict[str, Any] | None = None
+) -> list[Any]:
+    slots = asyncio.Semaphore(concurrency)
+
+    async def send(messages: Messages) -> Any:
+        async with slots:
+            return await _send(server, messages, OUTPUT_TOKENS, extra)
+
+    return await asyncio.gather(*map(send, requests))
 
 
 async def _text_clients(server: Server, until: asyncio.Future[Any], window: float) -> list[float]:
@@ -76,23 +94,26 @@ async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
     return longest
 
 
-async def _round(
-    server: Server, requests: list[Messages], text_window: float | None, concurrency: int
-) -> Metrics:
-    slots = asyncio.Semaphore(concurrency)
+async def _beside_text(server: Server, requests: list[Messages], concurrency: int, window: float) -> Metrics:
+    media = asyncio.create_task(_send_all(server, requests, concurrency))
+    text, wait, _ = await asyncio.gather(
+        _text_clients(server, media, window), _longest_wait(server, media), media
+    )
+    return _spread("text TTFT", text) | {("longest wait for the HTTP process", "ms"): 1e3 * wait}
 
-    async def send(messages: Messages) -> Any:
-        async with slots:
-            return await _send(server, messages, OUTPUT_TOKENS)
 
+async def _later_turns(server: Server, requests: list[Messages], concurrency: int) -> Metrics:
+    replies = await _send_all(server, requests, concurrency, _ASK_FOR_CACHED_TOKENS)
+    cached = sum(reply.cached_tokens for reply in replies) / sum(reply.prompt_len for reply in replies)
+    return {
+        ("TTFT median", "ms"): 1e3 * float(np.median([reply.ttft for reply in replies])),
+        ("prompt tokens from the prefix cache", "%"): 100 * cached,
+    }
+
+
+async def _first_turns(server: Server, requests: list[Messages], concurrency: int) -> Metrics:
     start = time.perf_counter()
-    media = asyncio.gather(*map(send, requests))
-    if text_window is not None:
-        text, wait, _ = await asyncio.gather(
-            _text_clients(server, media, text_window), _longest_wait(server, media), media
-        )
-        return _spread("text TTFT", text) | {("longest wait for the HTTP process", "ms"): 1e3 * wait}
-    replies = await media
+    replies = await _send_all(server, requests, concurrency)
     seconds = time.perf_counter() - start
     return _spread("TTFT", [reply.ttft for reply in replies]) | {
         ("TPOT", "ms"): 1e3
@@ -123,31 +144,42 @@ def _tower_passes(server: Server) -> float:
     return sum(server.tower_passes().values()) / int(group[0] if group else 1)
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads. This is Linux's `clock_getcpuclockid`; /proc counts in ticks of 10 ms."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
+def start_round(server: Server, workload: Workload, number: int, concurrency: int) -> None:
+    """Leave in the server's caches what the round's earlier turns put there, and nothing else."""
+    flush_caches(server)
+    asyncio.run(_send_all(server, workload.earlier_turns(number), concurrency))
+
+
 def run_round(
     server: Server, workload: Workload, number: int, concurrency: int, window: float = 0
 ) -> Metrics:
     requests = workload.requests(number)
-    flush_caches(server)
-    pid = server.process.pid
-    before, cpu = memory.restart_peak(pid), sum(psutil.Process(pid).cpu_times()[:2])
-    concurrency, passes = len(requests) if workload.all_at_once else concurrency, _tower_passes(server)
-    metrics = asyncio.run(
-        _round(server, requests, window if workload.with_text_clients else None, concurrency)
-    )
-    if not workload.with_text_clients:
+    concurrency = len(requests) if workload.all_at_once else concurrency
+    start_round(server, workload, number, concurrency)
+    if workload.with_text_clients:
+        return asyncio.run(_beside_text(server, requests, concurrency, window))
+    pid, passes = server.process.pid, _tower_passes(server)
+    before, cpu = memory.restart_peak(pid), cpu_seconds(pid)
+    send = _later_turns if workload.repeats_media else _first_turns
+    metrics = asyncio.run(send(server, requests, concurrency))
+    spent = cpu_seconds(pid) - cpu
+    passes = _tower_passes(server) - passes  # none are seen if SGLANG_PLUGINS leaves the probe out
+    if passes and not workload.repeats_media:
         items = sum(len(messages[0]["content"]) - 1 for messages in requests)
-        if passes := _tower_passes(server) - passes:  # none are seen if SGLANG_PLUGINS leaves the probe out
-            metrics["tower passes per item", "count"] = passes / items
-        spent = sum(psutil.Process(pid).cpu_times()[:2]) - cpu
-        metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
-        metrics["HTTP process peak memory", "MiB"] = memory.peak(pid)
-        metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
+        metrics["tower passes per item", "count"] = passes / items
+    metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
+    metrics["HTTP process peak memory", "MiB"] = memory.peak(pid)
+    metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
     return metrics
 
 
 def logprobs(server: Server, messages: Messages) -> Answer:
     """The greedy answer, with the logprobs that SGLang's client does not keep."""
-    flush_caches(server)
     body = {"model": "default", "messages": messages, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
     body |= {"logprobs": True, "top_logprobs": 5, "ignore_eos": True}
     reply = server.post("/v1/chat/completions", body, timeout=3600)

@@ -1,4 +1,4 @@
-"""The requests that `serve` sends. No two generated ones hold the same media, so no cache can answer them."""
+"""The requests that `serve` sends. Generated media comes twice only within one chat of `REPEATED`."""
 
 import functools
 import mimetypes
@@ -11,9 +11,13 @@ from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clip
 
 Messages = list[dict[str, Any]]
 
-GENERATED = ("image", "many_images", "short_video", "long_video", "text_beside_video", "many_clients")
+NEVER_REPEATED = ("image", "many_images", "short_video", "long_video", "text_beside_video", "many_clients")
+REPEATED = ("same_video", "same_pages", "agent_screenshots")
+GENERATED = NEVER_REPEATED + REPEATED
+TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
 MIXED_SIZES = [(448, 448), (640, 480), (336, 504), (512, 288)] * 4
+_QUESTIONS = ("Describe this.", "What comes first?", "Which colours are there?", "How does it end?")
 
 
 @dataclass
@@ -22,6 +26,11 @@ class Workload:
     requests: Callable[[int], list[Messages]]  # of a round; round -1 warms up
     with_text_clients: bool = False
     all_at_once: bool = False  # whatever the concurrency
+    earlier_turns: Callable[[int], list[Messages]] = lambda _: []  # of a round: sent first, and not measured
+
+    @property
+    def repeats_media(self) -> bool:
+        return self.name in REPEATED
 
 
 def chat(text: str, *urls: str) -> Messages:
@@ -34,10 +43,10 @@ def _image(width: int, height: int, seed: int) -> str:
     return data_url(encode_image(picture(width, height, seed), quality=90))
 
 
-def _video(width: int, height: int, seconds: int, seed: int) -> str:
+def _video(width: int, height: int, seconds: int, seed: int, loops: int = 1) -> str:
     """Only the first two seconds are its own, since encoding takes longer than the benchmark."""
     clip = join_clips(mp4_clip(width, height, 60, seed=seed), _rest_of_clip(width, height, 30 * seconds - 60))
-    return data_url(clip, "video/mp4")
+    return data_url(join_clips(*[clip] * loops) if loops > 1 else clip, "video/mp4")
 
 
 _rest_of_clip = functools.cache(mp4_clip)
@@ -53,14 +62,54 @@ def _media(name: str, seed: int) -> list[str]:
     return [_video(640, 360, 10, seed) if name == "short_video" else _video(1280, 720, 60, seed)]
 
 
-def generated(name: str, seed: int, concurrency: int) -> Workload:
+def _first_seed(name: str, seed: int, round_number: int, count: int) -> int:
+    return (seed << 32) + (GENERATED.index(name) << 24) + (round_number + 1) * count
+
+
+def _agent_turns(seed: int, scale: int) -> list[Messages]:
+    count, history, turns = 12 * scale, [], []
+    for step in range(count):
+        history += chat(f"Step {step + 1}. What next?", _image(1280, 720, count * seed + step))
+        turns.append(history.copy())
+        history.append({"role": "assistant", "content": "Scroll down."})
+    # Replaying a long chat takes quadratic time, and its last turn but one fills the caches as well.
+    return turns if scale == 1 else turns[-2:]
+
+
+def _turns(name: str, seed: int, scale: int) -> list[Messages]:
+    if name == "agent_screenshots":
+        return _agent_turns(seed, scale)
+    if name == "same_video":
+        media = [_video(1280, 720, 30, seed, loops=scale)]
+    else:
+        media = [_image(1240, 876, 8 * scale * seed + page) for page in range(8 * scale)]
+    return [chat(question, *media) for question in _QUESTIONS]
+
+
+def _repeated(name: str, seed: int, concurrency: int, scale: int) -> Workload:
+    """One chat for each unit of concurrency."""
+    measured = 1 if name == "agent_screenshots" else len(_QUESTIONS) - 1
+
+    @functools.cache
+    def requests(round_number: int) -> list[Messages]:
+        first = _first_seed(name, seed, round_number, concurrency)
+        chats = [_turns(name, number, scale) for number in range(first, first + concurrency)]
+        return [messages for turn in zip(*chats) for messages in turn]
+
+    split = -measured * concurrency
+    return Workload(name, lambda n: requests(n)[split:], earlier_turns=lambda n: requests(n)[:split])
+
+
+def generated(name: str, seed: int, concurrency: int, scale: int = 1) -> Workload:
+    if name in REPEATED:
+        return _repeated(name, seed, concurrency, scale)
     count = {"image": 6, "many_images": 3, "short_video": 2, "many_clients": MANY_CLIENTS}.get(
         name, 1
     ) * concurrency
 
     @functools.cache
     def requests(round_number: int) -> list[Messages]:
-        first = (seed << 32) + (GENERATED.index(name) << 24) + (round_number + 1) * count
+        first = _first_seed(name, seed, round_number, count)
         return [chat("Describe this.", *_media(name, number)) for number in range(first, first + count)]
 
     return Workload(

@@ -1,0 +1,50 @@
+"""The servers that `serve` compares: their names, their settings and their flags."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bench.workloads import TOKENS_OF_A_CHAT, Workload
+from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patches import PATCHES
+
+_GENERATED_CONTEXT = 65536  # also the smallest --max-total-tokens that a generated model gets
+
+
+class Side(NamedTuple):
+    name: str
+    setting: str  # SGLANG_VL_FASTPATH
+    flags: tuple[str, ...] = ()
+    only_repeats: bool = False
+
+    def takes(self, workload: Workload) -> bool:
+        return workload.repeats_media or not self.only_repeats
+
+
+SGLANG_CACHE = Side("SGLang's cache", "off", ("--mm-preprocess-cache-size-mb", "4096"), only_repeats=True)
+
+
+def _side(setting: str, name: str) -> Side:
+    is_stock = len(switched_off(setting, PATCHES)) == len(PATCHES)
+    return Side("stock", "off") if is_stock else Side(name, setting)
+
+
+def choose(baseline: str, setting: str, workloads: Sequence[Workload]) -> list[Side]:
+    """The baseline, ours, and SGLang's own cache if a workload gives it something to do."""
+    first = _side(baseline, f"fastpath {baseline}")
+    second = _side(setting, "fastpath" if first.setting == "off" else f"fastpath {setting}")
+    if second.name == first.name:
+        second = second._replace(name=f"{first.name} again")
+    return [first, second, *([SGLANG_CACHE] if any(map(SGLANG_CACHE.takes, workloads)) else [])]
+
+
+def room_for_chats(scale: int, concurrency: int) -> tuple[list[str], dict[str, str]]:
+    """Flags and variables with which a generated model takes a round's chats, and keeps them all cached."""
+    context = TOKENS_OF_A_CHAT * scale
+    if context * concurrency <= _GENERATED_CONTEXT:
+        return [], {}
+    flags = ["--max-total-tokens", str(max(context * concurrency, 2 * _GENERATED_CONTEXT))]
+    if context <= _GENERATED_CONTEXT:
+        return flags, {}
+    # SGLang allocates a row as long as the context for each running request, and allows thousands.
+    flags += ["--context-length", str(context), "--max-running-requests", str(64 * concurrency)]
+    return flags, {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
