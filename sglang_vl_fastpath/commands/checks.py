@@ -35,8 +35,8 @@ class Patched:
         self.raised = False
 
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        with parts.setting(self.setting):
+    def __call__(self, *switches: str) -> Iterator[None]:
+        with parts.setting(",".join([self.setting, *switches])):
             try:
                 yield
             except Exception:
@@ -108,6 +108,23 @@ def media(family: str, patched: Patched, video: str | None = None) -> None:
         """With the transport that SGLang picks for this card and model."""
         with contextlib.closing(parts.Processor(family)) as processor:
             return processor.prepared(images, videos)
+
+    stock = prepare()
+    with patched("-media_cache"):  # it has checks of its own, and would leave `early_hash` nothing to do
+        assert_identical(prepare(), stock)
+
+
+def repeated_media(family: str, patched: Patched) -> None:
+    """Three turns, since media that is prepared on a card is kept from the second on."""
+    first, second = (encode_image(picture(300, 200, seed)) for seed in (0, 1))
+    turns = [([first], []), ([second, first], []), ([first, second], []), *[([first], [_clip("GIF")])] * 3]
+
+    def prepare() -> Any:
+        with contextlib.closing(parts.Processor(family)) as processor:
+            results = [processor.prepared(*turn) for turn in turns]
+            if processor.cache and processor.cache.store.size and not processor.cache.hits:
+                raise AssertionError("media that was sent again was not found")
+            return results
 
     stock = prepare()
     with patched():
@@ -255,6 +272,7 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
         for family in TOWERS[1:]
         for format in ("GIF", "H.264")
     },
+    **{f"{family} media that is sent again": partial(repeated_media, family) for family in TOWERS[1:]},
     "shared memory": shared_memory,
     "the grid limit": grid_limit,
     **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},

@@ -82,6 +82,7 @@ class Job:
     # Only a request with a video has one. SGLang's cache shares the work on images between requests.
     claim: Claim | None = None
     pixel_dtype: torch.dtype | None = None  # that SGLang will cast to, while its processor runs
+    plan: Any = None  # that the media cache's adapters share
 
     @property
     def admitted(self) -> Claim | None:
@@ -108,6 +109,15 @@ def continued(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def stand_in(*size: int) -> torch.Tensor:
+    """Passes through SGLang's code in the place of an image or a video that need not be decoded."""
+    return torch.empty((0, *size), device="meta")
+
+
+def is_stand_in(media: object) -> bool:
+    return type(media) is torch.Tensor and media.is_meta
 
 
 def raise_if_cancelled() -> None:

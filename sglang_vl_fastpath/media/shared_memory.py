@@ -1,10 +1,14 @@
-"""Writes bytes to a new segment of shared memory."""
+"""Makes segments of shared memory: from bytes, or as another name for a file that is there already."""
 
 import os
+from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+
+SHM = Path("/dev/shm")
 
 
-def write_segment(name: str, data: memoryview) -> str:
+def write_segment(name: str, data: memoryview) -> None:
     """Through a mapping, every page would be zeroed and then faulted in. A full /dev/shm is an OSError."""
     segment = SharedMemory(name, create=True, size=len(data))
     try:
@@ -15,4 +19,9 @@ def write_segment(name: str, data: memoryview) -> str:
         raise
     finally:
         segment.close()
-    return segment.name
+
+
+def link_segment(name: str, file: Path) -> None:
+    """Touches none of the file's pages. Like any segment, the name goes with this process at the latest."""
+    os.link(file, SHM / name)
+    resource_tracker.register(f"/{name}", "shared_memory")

@@ -41,6 +41,10 @@ class AppliedPatch:
         return True
 
     @property
+    def setting(self) -> str:
+        return self._registry.setting
+
+    @property
     def is_named(self) -> bool:
         """Whether the operator asked for it with `+`."""
         return self._registry.is_named(self.record.name)

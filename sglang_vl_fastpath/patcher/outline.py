@@ -28,6 +28,7 @@ class Module(NamedTuple):
     members: "dict[str, Class | Signature | None]"
     imports: dict[str, str]  # name -> target, for every `from ... import`, those inside functions too
     attributes: frozenset[str]  # that its code reads or writes, on anything
+    starred: tuple[str, ...]  # the modules of its `from ... import *`
 
 
 def module_file(package: Path, module: str) -> Path | None:
@@ -58,11 +59,20 @@ def resolve(package: Path, target: str) -> str:
     name, dot, rest = qualified_name.partition(".")
     for _ in range(8):  # imports can go round in a circle
         found = of(package, module)
-        source = found.imports.get(name) if found and not found.members.get(name) else None
+        source = _imported(package, found, name) if found and not found.members.get(name) else None
         if source is None or source.partition(".")[0] != module.partition(".")[0]:
             break
         module, _, name = source.partition(":")
     return f"{module}:{name}{dot}{rest}"
+
+
+def _imported(package: Path, module: Module, name: str) -> str | None:
+    if name in module.imports:
+        return module.imports[name]
+    homes = (
+        home for home in reversed(module.starred) if (there := of(package, home)) and there.members.get(name)
+    )
+    return next((f"{home}:{name}" for home in homes), None)
 
 
 def members(package: Path, home: str) -> "dict[str, Class | Signature | None] | None":
@@ -83,7 +93,7 @@ def members(package: Path, home: str) -> "dict[str, Class | Signature | None] | 
 
 @functools.cache
 def _outline(file: Path, version: tuple[int, int], module: str) -> Module:
-    root, imports, attributes = tree(file, version), {}, set()
+    root, imports, attributes, starred = tree(file, version), {}, set(), []
     parents = module.split(".") + ["__init__"] * (file.stem == "__init__")
     for node in ast.walk(root):
         if isinstance(node, ast.Attribute):
@@ -95,8 +105,9 @@ def _outline(file: Path, version: tuple[int, int], module: str) -> Module:
                 else node.module
             )
             imports.update({alias.asname or alias.name: f"{source}:{alias.name}" for alias in node.names})
+            starred += [str(source)] * (node.names[0].name == "*")
     classes = {node.name: _class(node) for node in _statements(root) if isinstance(node, ast.ClassDef)}
-    return Module({**_defined(root), **classes}, imports, frozenset(attributes))
+    return Module({**_defined(root), **classes}, imports, frozenset(attributes), tuple(starred))
 
 
 def _class(node: ast.ClassDef) -> Class:

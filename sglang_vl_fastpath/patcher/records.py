@@ -4,7 +4,7 @@ A target is written `package.module:Class.function`. It is followed through the 
 may name a module that uses the code in place of the one that defines it today.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -44,6 +44,8 @@ class Patch(NamedTuple):
     # The patches that this one's adapters ask about, and can do without.
     uses: tuple[str, ...] = ()
     default: bool = True
+    # Gives a reason, if a setting of its own turns it off. Raises ValueError if that setting is wrong.
+    why_off: Callable[[], str | None] | None = None
     # The class that the patch serves, for adapters on a function that many models share.
     subject: str | None = None
 

@@ -20,6 +20,8 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
             off[patch.name] = f"the mode is {mode}"
         elif not patch.default:
             off[patch.name] = f"opt in with +{patch.name}"
+        if patch.name not in off and patch.why_off and (reason := patch.why_off()):
+            off[patch.name] = reason
         if patch.name not in off and (lack := patch.lack(off)):
             off[patch.name] = f"{lack}, which is off"
     return off

@@ -82,6 +82,7 @@ GLM = ProcessorFamily(
     video_wraps={},
 )
 PROCESSORS = (QWEN, GLM)
+WHOLE_PROCESSORS = {name for family in PROCESSORS for name in family.whole_processors}
 ALL_MODELS = ", ".join(family.models for family in PROCESSORS)
 
 _UTILS = "sglang.srt.models.utils"

@@ -13,4 +13,7 @@ def protocols(*names: str) -> tuple[str, ...]:
     return inside("sglang_vl_fastpath.patches.upstream", *names)
 
 
+BASE_PROCESSOR = "sglang.srt.multimodal.processors.base_processor:BaseMultimodalProcessor"
+MANAGER = "sglang.srt.managers.tokenizer_manager"
+TRANSPORT = "sglang.srt.managers.mm_utils"
 DETERMINISM = protocols("Context", "Execution", "Determinism")

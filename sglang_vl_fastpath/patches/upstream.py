@@ -20,6 +20,7 @@ TRAITS = {
     "attention_spans_video": "Qwen2.5-VL's full attention spans a whole video, and not one frame",
     "sdpa_takes_host_lengths": "Qwen3-VL gives SDPA the segments' ends as a list too",
     "limits_decoded_bytes": "the video decoder refuses too many decoded bytes in one call",
+    "budgets_media_bytes": "the loader counts the bytes of a request's media against a limit",
     "casts_pixels": "the processor casts pixels to the model's type",
     "media_thread_pools": "the processor's threads inherit their caller's context and select its GPU",
     "cuda_pool_per_call": "each processor call makes and destroys a GPU memory pool",
@@ -68,6 +69,7 @@ class Context(Protocol):
     def get_parallel(self) -> Deployment: ...
     def get_serving(self) -> Deployment: ...
     def get_disagg(self) -> Any: ...
+    def get_mm(self) -> Any: ...
 
 
 class Flag(Protocol):
@@ -78,6 +80,7 @@ class Flag(Protocol):
 class Flags(Protocol):
     SGLANG_VIT_ENABLE_CUDA_GRAPH: Flag
     SGLANG_ENCODER_IMAGE_PROCESSOR_USE_GPU: Flag
+    SGLANG_MM_SKIP_COMPUTE_HASH: Flag
 
 
 @defined_in(f"{_SRT}.environ")
@@ -90,8 +93,11 @@ class Environment(Protocol):
 
 @defined_in(f"{_SRT}.managers.io_struct:GenerateReqInput")
 class Request(Protocol):
+    image_data: object
     video_data: object
     mm_hashes: object
+    cache_salt: object
+    extra_key: object
     background: bool
 
 
@@ -113,7 +119,7 @@ class Item(Protocol):
     offsets: list[tuple[int, int]]
     feature: Any
     precomputed_embeddings: object
-    model_specific_data: dict[str, object]
+    model_specific_data: dict[str, Any]
     pad_value: int | None
 
     def is_image(self) -> bool: ...
@@ -146,7 +152,8 @@ class Executor(Protocol):
 
 @defined_in(f"{_PROCESSORS}:BaseMultiModalProcessorOutput")
 class Loaded(Protocol):
-    videos: list[object] | None
+    images: list[object]
+    videos: list[object]
 
 
 @defined_in(f"{_PROCESSORS}:MultimodalProcessorOutput")
@@ -269,6 +276,67 @@ class PixelProcessor(Protocol):
 class QwenPositions(Protocol):
     model_type: str
     _spatial_merge_size: int
+
+
+# The media cache
+
+
+@defined_in(_PROCESSOR)
+class Caching(Placement, Protocol):
+    _tokenizer: Any
+    _tokenizer_auto_adds_specials: bool
+    image_config: Mapping[str, Any]
+    video_config: Mapping[str, Any]
+    mm_preprocess_cache: Any
+    precompute_hash_before_cpu_transfer: bool
+
+    async def fast_load_mm_data(
+        self, *args: object, prompt: object, image_data: object, video_data: object
+    ) -> Any: ...
+    def process_and_combine_mm_data(self, *args: object, **kwargs: object) -> Any: ...
+    def _prepare_mm_items_for_transport(self, mm_items: list[Item]) -> list[Item]: ...
+    def clear_preprocess_cache(self) -> None: ...
+    def shutdown(self) -> None: ...
+
+
+class Threaded(Protocol):
+    io_executor: Any
+
+
+@defined_in(f"{_SRT}.multimodal.media_artifacts.base:MediaArtifactCacheMixin")
+class Artifacts(Threaded, Protocol):
+    artifact_modality: object
+
+    def snapshot_media_source(self, source: object, modality: object) -> Any: ...
+    def _artifact_key(self, content_digest: str, source: object) -> str: ...
+
+
+class Artifact(Protocol):
+    feature: torch.Tensor
+    feature_hash: int
+    model_specific_data: dict[str, torch.Tensor]
+
+
+@defined_in(f"{_SRT}.managers.mm_schedule:MultimodalDataItem")
+class IdentifiedItem(Protocol):
+    hash: int | None
+    identity: bytes | None
+    pad_values: tuple[int, ...] | None
+
+
+@defined_in(f"{_SRT}.multimodal.cache.identity")
+class Identities(Protocol):
+    def media_preprocess_kwargs(self, source: object, *, defaults: Mapping[str, str]) -> object: ...
+
+
+@defined_in(f"{_SRT}.multimodal.media_budget")
+class MediaBudget(Protocol):
+    def decoding_admitted_media(self, data: bytes) -> Any: ...
+
+
+@defined_in(f"{_SRT}.managers.tokenizer_manager")
+class Stopping(Protocol):
+    kill_process_tree: Callable[..., None]
 
 
 # The scheduler

@@ -175,34 +175,48 @@ class Processor:
             model_config=self.config,
         )
 
+    @property
+    def cache(self) -> Any:
+        """The media cache, if this processor has one."""
+        from sglang_vl_fastpath.patches.frontend.cache.lifetime import caches
+
+        return caches.get(self.sglang)
+
     def close(self) -> None:
         self.sglang.shutdown()
         if pool := getattr(self.sglang, "cudaipc_mmfeature_pool", None):
             pool.shutdown()
 
-    async def process(self, text: Any, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> Any:
-        """Prepare one request's media, as the HTTP process does."""
+    async def process(
+        self, text: Any, images: Sequence[Any] = (), videos: Sequence[Any] = (), **fields: Any
+    ) -> Any:
+        """Prepare one request's media, as the HTTP process does. `fields` are the request's other ones."""
         from sglang.srt.managers.io_struct import GenerateReqInput
 
         request = GenerateReqInput(
-            text=text, image_data=list(images) or None, video_data=list(videos) or None
+            text=text, image_data=list(images) or None, video_data=list(videos) or None, **fields
         )
         return await self.sglang.process_mm_data_async(
             image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
         )
 
-    def prepared(self, images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> dict[str, Any]:
+    def prepared(
+        self, images: Sequence[Any] = (), videos: Sequence[Any] = (), text: Any = None, **fields: Any
+    ) -> dict[str, Any]:
+        text = text or self.family.prompt(len(images), len(videos))
+        return self.contents(asyncio.run(self.process(text, images, videos, **fields)))
+
+    def contents(self, output: Any) -> dict[str, Any]:
         """All of a request's prepared media that reaches the scheduler, cache hashes included."""
-        output = asyncio.run(self.process(self.family.prompt(len(images), len(videos)), images, videos))
         self.finalize(output)
         for item in output.mm_items:
             item.feature = self._values(item.feature)
             item.set_pad_value()
-        fields = ("feature", "offsets", "hash", "pad_value", "model_specific_data")
+        fields = ("feature", "offsets", "hash", "identity", "pad_value", "pad_values", "model_specific_data")
         return {
             "input_ids": list(output.input_ids),
             "positions": (output.mrope_positions, output.mrope_position_delta),
-            "items": [{name: getattr(item, name) for name in fields} for item in output.mm_items],
+            "items": [{name: getattr(item, name, None) for name in fields} for item in output.mm_items],
         }
 
     def finalize(self, output: Any) -> None:

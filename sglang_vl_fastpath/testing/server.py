@@ -18,6 +18,7 @@ from typing import Any, Self
 import psutil
 import requests
 
+from sglang_vl_fastpath.media.cache.folders import sweep
 from sglang_vl_fastpath.testing import probe
 from sglang_vl_fastpath.testing.environment import add_probe, has_gpu, sglang_environment
 from sglang_vl_fastpath.testing.families import family_named
@@ -131,6 +132,8 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
+        psutil.wait_procs(processes[1:], timeout=0.2)
+        sweep()  # a killed server leaves its media cache in shared memory
 
     def processes(self) -> list[psutil.Process]:
         """The HTTP process, then its descendants."""

@@ -78,8 +78,7 @@ def expected_patches(family, setting="on"):
     http = {f"{prefix}_{name}" for name in ("mrope", "media", "video_stream", "pixels")} | {
         "grid_limit",
         "disconnects",
-        "early_hash",
-        "shared_memory",
+        "media_cache",
     }
     http |= {"qwen3_image_mrope"} if tower == "qwen3_vl" else set()
     return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}

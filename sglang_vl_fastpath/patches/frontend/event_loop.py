@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -10,6 +11,8 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend import disconnects
+from sglang_vl_fastpath.patches.frontend.cache.lifetime import give_a_cache
+from sglang_vl_fastpath.patches.frontend.cache.request import with_cache
 from sglang_vl_fastpath.patches.frontend.workers import Workers, device_of
 
 _WORKERS = "fastpath_workers"  # on a processor
@@ -26,6 +29,9 @@ def get_mm_processor(site: Site, hf_config: upstream.ModelConfig, *args: object,
             setattr(owner, _WORKERS, Workers(owner, site.patch.traits))
         except Exception as error:  # a processor from remote code need not be copyable
             site.patch.warn(f"the processor cannot be cloned: {error!r}")
+            return owner
+        if patch := site.patch.sibling("media_cache"):
+            give_a_cache(patch, owner)
     return owner
 
 
@@ -41,21 +47,28 @@ def _uncovered(owner: upstream.Processor, covered: type) -> str | None:
 
 async def process_mm_data_async(site: Site, self: upstream.Processor, *args: object, **kwargs: object) -> Any:
     request = cast(upstream.Request | None, kwargs.get("request_obj"))
-    # Images stay where stock runs them. On our thread they would queue behind a video.
-    if request is None or not request.video_data or not site.patch.ready():
-        return await site.original(self, *args, **kwargs)
+    stock = partial(site.original, self, *args, **kwargs)
+    if request is None or not site.patch.ready():
+        return await stock()
     if not hasattr(self, _WORKERS):
-        site.patch.step_aside("this processor was not built for SGLang's Python server with the patch on")
-        return await site.original(self, *args, **kwargs)
+        if request.video_data:
+            site.patch.step_aside("this processor was not built for SGLang's Python server with the patch on")
+        return await stock()
+    workers: Workers = getattr(self, _WORKERS)
+    cached = partial(with_cache, site.patch.sibling("media_cache"), self, request, stock, workers.discard)
+    if (
+        not request.video_data
+    ):  # images stay where stock runs them: on our thread they would queue behind a video
+        return await cached()
     site.patch.ran()
 
     async def prepare() -> object:
-        output: upstream.Output = await site.original(self, *args, **kwargs)
+        output = await cached()
         if not getattr(request, "mm_hashes", None):  # SGLang 0.5 takes the caller's in their place
             await _hash_early(site, output.mm_items)
         return output
 
-    claim, client = job.Claim(getattr(self, _WORKERS)), job.current().client
+    claim, client = job.Claim(workers), job.current().client
     with job.continued(claim=claim), contextlib.closing(claim):
         return await (prepare() if client is None else disconnects.while_connected(client, prepare(), claim))
 
@@ -75,7 +88,9 @@ async def _hash_early(site: Site, items: list[upstream.Item]) -> None:
 
 async def load_mm_data(site: Site, self: upstream.Loader, *args: object, **kwargs: object) -> object:
     loaded: upstream.Loaded = await site.original(self, *args, **kwargs)
-    videos = [video for video in loaded.videos or () if not isinstance(video, dict)]
+    videos = [
+        video for video in loaded.videos or () if not (isinstance(video, dict) or job.is_stand_in(video))
+    ]
     if videos and (claim := job.current().claim):
         await claim.admit(videos)  # only now, so that a slow download holds no room
     return loaded

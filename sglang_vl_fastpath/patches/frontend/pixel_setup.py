@@ -10,11 +10,8 @@ from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.families import PROCESSORS
+from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
 from sglang_vl_fastpath.patches.frontend.workers import device_of
-
-# With these, casting early equals SGLang's cast afterwards.
-_PLAIN_PROCESSORS = {name for family in PROCESSORS for name in family.whole_processors}
 
 
 def get_mm_processor(site: Site, *args: object, **kwargs: object) -> object:
@@ -45,6 +42,7 @@ def with_pixel_dtype(site: Site, self: upstream.Placement, *args: object, **kwar
 
 
 def _pixel_dtype(site: Site, owner: upstream.Placement, processor: object) -> torch.dtype | None:
-    is_plain = type(owner) is site.patch.subject and type(processor).__name__ in _PLAIN_PROCESSORS
+    # With these, casting early equals SGLang's cast afterwards.
+    is_plain = type(owner) is site.patch.subject and type(processor).__name__ in WHOLE_PROCESSORS
     casts = is_plain and site.patch.traits["casts_pixels"]
     return cast(upstream.Casting, owner)._pixel_values_dtype if casts else None

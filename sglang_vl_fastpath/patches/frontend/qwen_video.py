@@ -25,6 +25,8 @@ _MOST_PIXELS_A_RESIZE = 16 << 20
 
 
 async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: object) -> object:
+    if job.is_stand_in(vr):
+        return vr, {}  # without metadata, stock would give the request's other videos different options
     claim = job.current().claim
     if not is_reader(vr) or (on_gpu(vr) and claim is None):
         return await site.original(vr, *args, **kwargs)

@@ -1,16 +1,14 @@
-from sglang_vl_fastpath.patcher.records import Patch
+from sglang_vl_fastpath.patcher.records import Patch, module_of
 from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, ProcessorFamily
-from sglang_vl_fastpath.patches.naming import adapter, inside, protocols
+from sglang_vl_fastpath.patches.frontend.cache.record import MEDIA_CACHE
+from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, MANAGER, TRANSPORT, adapter, inside, protocols
 
-_BASE_MODULE = "sglang.srt.multimodal.processors.base_processor"
-_BASE = f"{_BASE_MODULE}:BaseMultimodalProcessor"
+_BASE_MODULE = module_of(BASE_PROCESSOR)
 _MIXIN = "sglang.srt.multimodal.multimodal_processor_mixin:MultimodalProcessorMixin"
 _READER = "sglang.srt.utils.video_decoder:VideoDecoderWrapper"
 _DECODING = (f"{_READER}.get_frames_as_tensor", f"{_READER}._parallel_decode")
 _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
-_TRANSPORT = "sglang.srt.managers.mm_utils"
 _CHOICE = "sglang.srt.managers.multimodal_processor:get_mm_processor"
-_MANAGER = "sglang.srt.managers.tokenizer_manager"
 _MEDIA = tuple(f"{family.prefix}_media" for family in PROCESSORS)
 _STREAM_READS = protocols("Decoding", "Reader")
 _STREAM_TRAITS = {"limits_decoded_bytes": protocols("LimitedReader")}
@@ -38,7 +36,7 @@ def _media(family: ProcessorFamily) -> Patch:
             **family.video_wraps,
         },
         replaces={f"{processor}.process_and_combine_mm_data_async": _here("event_loop:combine_in_a_worker")},
-        takes_over=(f"{_BASE}.process_and_combine_mm_data_async",),
+        takes_over=(f"{BASE_PROCESSOR}.process_and_combine_mm_data_async",),
         relies_on=(
             f"{_MIXIN}._temporary_fast_processor_cuda_pool",
             *(
@@ -78,7 +76,7 @@ def _pixels(family: ProcessorFamily) -> Patch:
     image, videos, processor = family.image_processor, family.video_processors, family.processor
     callers = ["_call_processor", *["_run_image_processor"] * family.has_image_cache]
     # An early cast gives the same bits only if nothing touches the pixels before SGLang's own.
-    casting = (f"{_BASE}._call_processor", *(f"{processor}.{caller}" for caller in callers[1:]))
+    casting = (f"{BASE_PROCESSOR}._call_processor", *(f"{processor}.{caller}" for caller in callers[1:]))
     return Patch(
         f"{family.prefix}_pixels",
         "exact",
@@ -130,7 +128,7 @@ FRONTEND_PATCHES = (
         why="A client's own grid can make stock allocate without bound, or stop the scheduler.",
         retire_when="stock bounds the grids of preprocessed input",
         module=_BASE_MODULE,
-        wraps={f"{_BASE}.load_mm_data": _here("grid_limit:load_mm_data")},
+        wraps={f"{BASE_PROCESSOR}.load_mm_data": _here("grid_limit:load_mm_data")},
         reads=protocols("Loader", *(f"Served@{family.processor}" for family in PROCESSORS)),
     ),
     *map(_media, PROCESSORS),
@@ -140,8 +138,8 @@ FRONTEND_PATCHES = (
         ALL_MODELS,
         why="Stock goes on preparing a video whose client has gone.",
         retire_when="stock watches for a disconnect while it prepares media",
-        module=_MANAGER,
-        wraps={f"{_MANAGER}:TokenizerManager._init_req_state": _here("disconnects:note_client")},
+        module=MANAGER,
+        wraps={f"{MANAGER}:TokenizerManager._init_req_state": _here("disconnects:note_client")},
         reads=protocols("TokenizerManager", "Request"),
         needs=_MEDIA,
     ),
@@ -153,10 +151,14 @@ FRONTEND_PATCHES = (
         retire_when="SGLANG_MM_PRECOMPUTE_HASH is on by default",
         module=_BASE_MODULE,
         # Whatever else goes into an item's identity must be in place before we hash it.
-        relies_on=(f"{_BASE}.finalize_cache_identities", f"{_BASE}._postprocess_mm_items_before_transport"),
+        relies_on=(
+            f"{BASE_PROCESSOR}.finalize_cache_identities",
+            f"{BASE_PROCESSOR}._postprocess_mm_items_before_transport",
+        ),
         reads=protocols("Item", "Request"),
         needs=_MEDIA,
     ),
+    MEDIA_CACHE,
     Patch(
         "qwen_video_stream",
         "exact",
@@ -207,8 +209,8 @@ FRONTEND_PATCHES = (
         "all that send media to the scheduler",
         why="Stock copies features through a fresh mapping, one page fault at a time, on the event loop.",
         retire_when="stock writes to the segment, or preprocesses into it",
-        module=_TRANSPORT,
-        replaces={f"{_TRANSPORT}:ShmPointerMMData.__init__": _here("transport:share")},
-        takes_over=(f"{_TRANSPORT}:ShmPointerMMData._create_posix_segment",),
+        module=TRANSPORT,
+        replaces={f"{TRANSPORT}:ShmPointerMMData.__init__": _here("transport:share")},
+        takes_over=(f"{TRANSPORT}:ShmPointerMMData._create_posix_segment",),
     ),
 )

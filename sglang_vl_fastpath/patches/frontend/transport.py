@@ -13,7 +13,14 @@ def share(site: Site, self: object, tensor: torch.Tensor, precomputed_hash: int 
     if sys.platform != "linux" or not is_plain or not site.patch.ready():
         return site.original(self, tensor, precomputed_hash)
     site.patch.ran()
-    vars(self).update(dict.fromkeys(("tensor", "_shm_handle", "_materialization_error")))
-    vars(self).update(shape=tensor.shape, dtype=tensor.dtype, precomputed_hash=precomputed_hash)
     name = sys.modules[site.owner.__module__].make_shm_name("mm")
-    vars(self)["shm_name"] = write_segment(name, tensor.detach().view(-1).view(torch.uint8).numpy().data)
+    describe(self, name, tensor, precomputed_hash)
+    write_segment(name, tensor.detach().view(-1).view(torch.uint8).numpy().data)
+
+
+def describe(pointer: object, name: str, tensor: torch.Tensor, precomputed_hash: int | None) -> None:
+    """Make one of SGLang's pointers stand for `tensor`, in the segment `name`."""
+    vars(pointer).update(dict.fromkeys(("tensor", "_shm_handle", "_materialization_error")))
+    vars(pointer).update(
+        shm_name=name, shape=tensor.shape, dtype=tensor.dtype, precomputed_hash=precomputed_hash
+    )

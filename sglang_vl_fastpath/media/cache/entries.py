@@ -1,0 +1,50 @@
+"""Prepared media, as it is kept and as it is put together again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from sglang_vl_fastpath.media.placeholders import Placeholder
+
+
+class Part(NamedTuple):
+    """One image or video, less its features."""
+
+    key: str
+    rows: int
+    data: dict[str, np.ndarray]  # its grid and its timing
+    placeholder: Placeholder = Placeholder("", ())
+    size: tuple[int, ...] = ()  # an image's height and width, as it was decoded
+
+
+class Entry(NamedTuple):
+    """Features with their parts in order. SGLang makes one item of all videos for Qwen2-VL and Qwen2.5-VL."""
+
+    feature: torch.Tensor
+    parts: tuple[Part, ...]
+    identity: Any = None  # that the scheduler knows it by, if this is a whole item
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(part.key for part in self.parts)
+
+    def part(self, key: str) -> Part:
+        return self.parts[self.keys.index(key)]
+
+
+def rows_of(keys: Sequence[str], found: Mapping[str, Entry]) -> torch.Tensor:
+    """The features of these parts in a row. It copies nothing if they already lie like that."""
+    spans: list[tuple[torch.Tensor, int, int]] = []
+    for key in keys:
+        feature, parts, _ = entry = found[key]
+        place = entry.keys.index(key)
+        start = sum(part.rows for part in parts[:place])
+        stop = start + parts[place].rows
+        if spans and spans[-1][0] is feature and spans[-1][2] == start:
+            start = spans.pop()[1]
+        spans.append((feature, start, stop))
+    pieces = [feature[start:stop] for feature, start, stop in spans]
+    device = next((piece.device for piece in pieces if not piece.is_cpu), "cpu")
+    return pieces[0] if len(pieces) == 1 else torch.cat([piece.to(device) for piece in pieces])

@@ -1,0 +1,63 @@
+"""Makes a processor's cache, empties it when SGLang empties its own, and removes it with the server."""
+
+import os
+import shutil
+import sys
+import weakref
+from typing import cast
+
+from sglang_vl_fastpath.media.admission import memory_limit
+from sglang_vl_fastpath.media.cache import folders
+from sglang_vl_fastpath.media.cache.budget import budget
+from sglang_vl_fastpath.media.cache.store import Store
+from sglang_vl_fastpath.media.cache.visit import Cache
+from sglang_vl_fastpath.media.shared_memory import SHM
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+
+caches: "weakref.WeakKeyDictionary[object, Cache]" = weakref.WeakKeyDictionary()  # by processor
+
+
+def give_a_cache(patch: AppliedPatch, owner: upstream.Placement) -> None:
+    if reason := _uncovered(cast(upstream.Caching, owner)):
+        patch.warn(reason)
+        return
+    workers = load(upstream.Context).get_serving().tokenizer_worker_num
+    try:
+        caches[owner] = Cache(Store(budget(shutil.disk_usage(SHM).total, memory_limit()), workers))
+    except OSError as error:
+        patch.warn(f"{SHM} cannot be written to ({error.strerror})")
+
+
+def _uncovered(owner: upstream.Caching) -> str | None:
+    if sys.platform != "linux":
+        return "it needs Linux"
+    if type(owner._processor).__name__ not in WHOLE_PROCESSORS or owner.precompute_hash_before_cpu_transfer:
+        return f"{type(owner._processor).__name__} is not covered"
+    if load(upstream.Context).get_mm().mm_feature_transport == "cuda_vmm":
+        return "features travel through cuda_vmm. Choose another --mm-feature-transport to use it"
+    if load(upstream.Environment).envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
+        return "SGLANG_MM_SKIP_COMPUTE_HASH asks that no media be recognised"
+    return None
+
+
+def clear(site: Site, self: upstream.Caching) -> None:
+    site.original(self)
+    if cache := caches.get(self):
+        cache.clear()
+
+
+def shutdown(site: Site, self: upstream.Caching) -> None:
+    if cache := caches.pop(self, None):  # first, or stock's shutdown would clear the other workers' too
+        cache.store.close()
+    site.original(self)
+
+
+def kill_process_tree(site: Site, parent_pid: int | None, *args: object, **kwargs: object) -> object:
+    """SGLang stops with SIGKILL, which leaves its workers, and often this process, no time to clean up."""
+    if parent_pid in (None, os.getpid()):
+        folders.remove_all_of_this_process()
+    return site.original(parent_pid, *args, **kwargs)

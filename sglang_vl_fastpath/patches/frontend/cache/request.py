@@ -1,0 +1,114 @@
+"""Around a whole request: opens its visit to the cache, and puts the features into its items at the end."""
+
+import asyncio
+import contextlib
+import copy
+from collections.abc import Awaitable, Callable
+from itertools import islice
+from typing import cast
+
+from sglang_vl_fastpath.media import job
+from sglang_vl_fastpath.media.cache.entries import Entry, rows_of
+from sglang_vl_fastpath.media.cache.visit import Visit
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend.cache.lifetime import caches
+from sglang_vl_fastpath.patches.frontend.cache.plan import Plan, Unfinished, in_force
+
+_IDENTITY = ("hash", "identity", "pad_value", "pad_values")
+
+
+async def with_cache(
+    patch: AppliedPatch | None,
+    owner: upstream.Placement,
+    request: upstream.Request,
+    prepare: Callable[[], Awaitable[upstream.Output]],
+    discard: Callable[[upstream.Output], None],
+) -> upstream.Output:
+    if patch is None or owner not in caches:
+        return await prepare()
+    plan = Plan(patch, Visit(caches[owner], _scope(patch, cast(upstream.Caching, owner), request)), request)
+    with job.continued(plan=plan), contextlib.closing(plan.visit):
+        output = await prepare()
+        try:
+            await _finish(plan)
+        except BaseException:
+            discard(output)
+            raise
+        return output
+
+
+def _scope(patch: AppliedPatch, owner: upstream.Caching, request: upstream.Request) -> object:
+    tenant = [
+        getattr(request, name, None) for name in ("cache_salt", "extra_key")
+    ]  # not on an embedding request
+    parts = (owner._processor.image_processor, owner._processor.video_processor)
+    settings = [{k: v for k, v in vars(part).items() if not k.startswith("_")} for part in parts]
+    return [tenant, patch.setting, settings, owner.image_config, owner.video_config]
+
+
+def for_transport(site: Site, self: upstream.Caching, mm_items: list[upstream.Item]) -> list[upstream.Item]:
+    """Stock has cut the media into items. Only those that stay on the card get their features now."""
+    if not (plan := in_force()):
+        return site.original(self, mm_items)
+    waiting = {kind: (slot.key for slot in slots) for kind, slots in plan.slots.items()}
+    staying = []
+    for item in mm_items:
+        kind = item.modality.name.lower()
+        keys = tuple(islice(waiting[kind], len(item.model_specific_data[f"{kind}_grid_thw"])))
+        twin, entry = copy.copy(item), None
+        twin.model_specific_data = dict(item.model_specific_data)
+        if not all(plan.visit.found[key].feature.is_cpu for key in keys):
+            feature = rows_of(keys, plan.visit.found)
+            if not plan.should_leave_the_card(keys, feature.nbytes):
+                item.feature = feature
+                staying.append(item)
+                continue
+            entry = _identified(
+                plan, twin, keys
+            )  # on the card, as stock does: SGLang 0.5 has another hash there
+            entry = entry._replace(feature=entry.feature.cpu())
+        plan.unfinished.append(Unfinished(item, twin, keys, entry))
+    site.original(self, staying)
+    return mm_items
+
+
+async def _finish(plan: Plan) -> None:
+    new = []
+    for unfinished in plan.unfinished:
+        if entry := plan.visit.whole(unfinished.keys):
+            _complete(unfinished.item, entry)
+        else:
+            new.append(unfinished)
+    if new:  # in a thread, since hashing and writing take time in proportion to the pixels
+        for entry in await asyncio.to_thread(_make, plan, new):
+            plan.visit.share(entry)
+
+
+def _make(plan: Plan, items: list[Unfinished]) -> list[Entry]:
+    """Complete the items, and return those that other requests may have too."""
+    made: dict[tuple[str, ...], Entry] = {}
+    shared = []
+    for item, twin, keys, from_the_card in items:
+        if keys not in made:
+            made[keys] = from_the_card or _identified(plan, twin, keys)
+            if plan.may_keep(keys):
+                made[keys] = plan.keep(made[keys])
+                shared.append(made[keys])
+        _complete(item, made[keys])
+    return shared
+
+
+def _identified(plan: Plan, twin: upstream.Item, keys: tuple[str, ...]) -> Entry:
+    twin.feature = feature = rows_of(keys, plan.visit.found)
+    twin.set_pad_value()
+    twin.feature = None
+    parts = tuple(plan.visit.found[key].part(key) for key in keys)
+    return Entry(feature, parts, {name: getattr(twin, name) for name in _IDENTITY})
+
+
+def _complete(item: upstream.Item, entry: Entry) -> None:
+    item.feature = entry.feature
+    for name, value in entry.identity.items():
+        setattr(item, name, value)
