@@ -1,34 +1,40 @@
 """A bounded soak of a patched server on a generated model, with a stock server as the oracle.
 
-Sends mixed requests with ever-new image sizes, cancellations and broken media. Exits with 1 on a hang,
-on a reply that differs from stock's, or if memory keeps growing.
+Sends mixed requests with ever-new image sizes, repeats, cancellations and broken media. Exits with 1 on a
+hang, on a reply that differs from stock's, if descriptors keep growing or memory outgrows stock's, or if the
+media cache exceeds its budget or goes unused.
 """
 
 import argparse
 import asyncio
 import contextlib
 import os
-import random
+import shutil
+import signal
 import sys
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 import aiohttp
-import numpy as np
 
+from bench import soak_resources as resources
+from bench.small_shm import with_small_shm
+from bench.soak_resources import Usage
+from bench.soak_traffic import Request, Traffic
+from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import answers
-from sglang_vl_fastpath.testing.families import FAMILIES, Family
+from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.parts import checkpoint
-from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server, generated_model_env, generated_model_flags
 
 HANG_SECONDS = 180
 GROWTH_LIMIT_MIB = 100
+DESCRIPTOR_LIMIT = 8  # a pool's thread that starts late may open a few
 # Stock differs from itself by rounding when requests are batched differently.
 LOGPROB_LIMIT = 0.07
-KINDS = {"image": 50, "images": 14, "video": 10, "both": 4, "text": 6, "broken": 8, "cancelled": 8}
 FLAGS = ["--chunked-prefill-size", "512"]  # so that chunks end inside these small items
 
 
@@ -37,64 +43,61 @@ class Reply(NamedTuple):
     logprobs: list[list[float]] | None = None
 
 
-def make_request(family: Family, seed: int) -> tuple[str, dict[str, Any]]:
-    rng = random.Random(seed)
-    [kind] = rng.choices(list(KINDS), list(KINDS.values()))
-
-    def image() -> bytes:
-        size = rng.randint(30, 900), rng.randint(30, 700)
-        return encode_image(picture(*size, rng.getrandbits(32)), rng.choice(["JPEG", "JPEG", "PNG"]))
-
-    def video() -> bytes:
-        size = 2 * rng.randint(32, 160), 2 * rng.randint(32, 120)
-        return mp4_clip(*size, rng.randint(4, 24), fps=4, seed=rng.getrandbits(32))
-
-    count = {"image": 1, "images": rng.randint(2, 7), "both": 1, "cancelled": 1}.get(kind, 0)
-    images, videos = (
-        [image() for _ in range(count)],
-        [video()] if kind in ("video", "both", "cancelled") else [],
-    )
-    if kind == "broken":
-        target, data = rng.choice([(images, image()), (videos, video())])
-        target.append(data[: rng.randrange(len(data) // 2)])
-    return kind, answers.request(family, images, videos)
-
-
-async def send(
-    session: aiohttp.ClientSession, server: Server, body: dict[str, Any], patience: float
-) -> Reply:
+async def send(session: aiohttp.ClientSession, server: Server, request: Request) -> Reply:
     try:
-        async with asyncio.timeout(patience), session.post(f"{server.url}/generate", json=body) as reply:
+        async with (
+            asyncio.timeout(request.hang_up_after or HANG_SECONDS),
+            session.post(f"{server.url}/generate", json=request.body) as reply,
+        ):
             return Reply(reply.status, answers.logprobs(await reply.json()) if reply.ok else None)
     except TimeoutError:
-        return Reply("cancelled" if patience < HANG_SECONDS else "hang")
+        return Reply("cancelled" if request.hang_up_after else "hang")
+    except aiohttp.ClientError as error:
+        raise server.error(f"the server with {server.setting} broke a connection ({error})") from None
 
 
-async def load(
-    server: Server, requests: list[tuple[str, Any]], concurrency: int
-) -> tuple[list[Reply], list[float]]:
-    """The replies, and the server's memory in MiB after every tenth."""
-    slots, done = asyncio.Semaphore(concurrency), 0
-    memory: list[float] = []
+async def watch_cache(server: Server, usage: Usage) -> None:
+    while True:
+        usage.note_kept(resources.kept_files(server.process.pid))
+        await asyncio.sleep(0.05)
 
-    async def one(number: int, kind: str, body: dict[str, Any]) -> Reply:
+
+async def note_at_rest(server: Server, usage: Usage) -> None:
+    """Under load the count follows the requests in flight. Cancelled ones take a moment to end."""
+    counts = []
+    for _ in range(15):
+        await asyncio.sleep(0.2)
+        counts.append(resources.open_descriptors(server.processes()))
+    usage.descriptors.append(min(counts))
+    usage.stranded_segments = resources.segments_in_flight(server.processes())
+
+
+async def load(server: Server, requests: list[Request], concurrency: int) -> tuple[list[Reply], Usage]:
+    slots, done, usage = asyncio.Semaphore(concurrency), 0, Usage()
+
+    async def one(request: Request) -> Reply:
         nonlocal done
         async with slots:
-            patience = random.Random(number).uniform(0.005, 0.5) if kind == "cancelled" else HANG_SECONDS
-            reply = await send(session, server, body, patience)
+            reply = await send(session, server, request)
         if (done := done + 1) % 10 == 0:
-            memory.append(sum(p.memory_info().rss for p in server.processes()) / 2**20)
+            usage.memory.append(resources.resident_mib(server.processes()))
         if done % 100 == 0:
-            print(f"{server.setting}: {done} of {len(requests)}, {memory[-1]:.0f} MiB", file=sys.stderr)
+            print(f"{server.setting}: {done} of {len(requests)}, {usage.memory[-1]:.0f} MiB", file=sys.stderr)
         return reply
 
+    replies: list[Reply] = []
+    watcher, middle = asyncio.create_task(watch_cache(server, usage)), len(requests) // 2
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-        return await asyncio.gather(
-            *(one(number, *request) for number, request in enumerate(requests))
-        ), memory
+        for half in (requests[:middle], requests[middle:]):
+            replies += await asyncio.gather(*map(one, half))
+            await note_at_rest(server, usage)
+    watcher.cancel()
+    return replies, usage
 
 
 def difference(ours: Reply, stock: Reply) -> float:
+    if "cancelled" in (ours.status, stock.status):
+        return 0.0
     if ours.status != stock.status or ours.status == "hang":
         return float("inf")
     return (
@@ -102,55 +105,102 @@ def difference(ours: Reply, stock: Reply) -> float:
     )
 
 
-def growth(memory: list[float]) -> float:
-    """From the third quarter of the run to the fourth; SGLang's caches fill in the first half."""
-    *_, third, fourth = np.array_split(memory, 4)
-    return float(np.median(fourth) - np.median(third))
+def check_replies(requests: list[Request], ours: list[Reply], stock: list[Reply]) -> list[str]:
+    """Prints the figures, and returns the faults."""
+    differences = list(map(difference, ours, stock))
+    wrong = [n for n, found in enumerate(differences) if not found <= LOGPROB_LIMIT]
+    print("replies:", dict(Counter(reply.status for reply in ours)))
+    print(
+        "of them, with repeated media:", dict(Counter(r.status for q, r in zip(requests, ours) if q.repeats))
+    )
+    print(f"largest logprob difference: {max(differences):.3g}; hangs and mismatches: {len(wrong)}")
+    return [
+        f"{requests[n].kind} {n}: {ours[n].status}, stock {stock[n].status}, off by {differences[n]:.3g}"
+        for n in wrong[:10]
+    ]
 
 
-def main() -> int:
+def check_usage(ours: Usage, stock: Usage, cache_mb: int, used: set[str], expects_cache: bool) -> list[str]:
+    """Prints the figures, and returns the faults."""
+    print("patches used:", ", ".join(sorted(used)))
+    print(f"memory growth in the last half: {ours.memory_growth:+.0f} MiB (stock {stock.memory_growth:+.0f})")
+    print(f"descriptors at rest, halfway and at the end: {ours.descriptors} (stock {stock.descriptors})")
+    print(f"segments left in flight: {ours.stranded_segments} (stock {stock.stranded_segments})")
+    print(f"kept at most: {ours.most_kept / 2**20:.1f} of {cache_mb} MiB; files evicted: {ours.evictions}")
+    extra_growth = ours.memory_growth - max(stock.memory_growth, 0)  # stock grows under this traffic too
+    faults = {
+        "no patch was used": not used,
+        "memory grows faster than stock's": extra_growth > GROWTH_LIMIT_MIB,
+        "open descriptors keep growing": ours.descriptor_growth > DESCRIPTOR_LIMIT,
+        "the media cache exceeded its budget": ours.most_kept > cache_mb * 2**20,
+        "media was repeated, and media_cache was never used": expects_cache and "media_cache" not in used,
+        "no kept file was seen, so the budget went unchecked": expects_cache and not ours.most_kept,
+    }
+    return [fault for fault, found in faults.items() if found]
+
+
+def selects_cache(setting: str) -> bool:
+    return "media_cache" in {patch.name for patch in PATCHES} - switched_off(setting, PATCHES).keys()
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", choices=FAMILIES, default="qwen3_vl")
     parser.add_argument("--setting", default="on")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--cache-mb", type=int, default=32, help="the media cache's budget; a small one evicts"
+    )
+    parser.add_argument("--shm-mb", type=int, default=0, help="run with a /dev/shm of its own, of this size")
     args = parser.parse_args()
     if args.requests < 40 or args.concurrency < 1:
         parser.error("needs at least 40 requests and a concurrency of 1")
+    if min(args.cache_mb, args.shm_mb) < 0:
+        parser.error("a size cannot be negative")
+    return args
 
+
+def soak(args: argparse.Namespace) -> list[str]:
+    has_cache = selects_cache(args.setting) and args.cache_mb > 0
+    env = generated_model_env(args.family) | {"SGLANG_VL_FASTPATH_CACHE_MB": str(args.cache_mb)}
     with contextlib.ExitStack() as stack:
         servers = [
-            Server(
-                checkpoint(args.family),
-                setting,
-                [*generated_model_flags(), *FLAGS],
-                env=generated_model_env(args.family),
-            )
+            Server(checkpoint(args.family), setting, [*generated_model_flags(), *FLAGS], env=env)
             for setting in (args.setting, "off")
         ]
         for server in servers:
             stack.callback(server.stop)
             server.start()
-        requests = [make_request(FAMILIES[args.family], (args.seed << 32) + n) for n in range(args.requests)]
+        traffic = Traffic(FAMILIES[args.family], args.seed)
+        requests = [traffic.next() for _ in range(args.requests)]
         patched, stock = (server.wait() for server in servers)
-        ours, memory = asyncio.run(load(patched, requests, args.concurrency))
-        theirs, stock_memory = asyncio.run(load(stock, requests, args.concurrency))
+        ours, usage = asyncio.run(load(patched, requests, args.concurrency))
+        with contextlib.suppress(OSError):  # a hung server is reported below
+            patched.post("/flush_cache", timeout=30)  # so that stock has all of /dev/shm too
+        theirs, stock_usage = asyncio.run(load(stock, requests, args.concurrency))
         used = set().union(*patched.patches("using").values())
+    print(f"/dev/shm: {shutil.disk_usage(resources.SHM).total / 2**20:,.0f} MiB")
+    expects_cache = has_cache and any(request.repeats for request in requests)
+    faults = check_replies(requests, ours, theirs)
+    return faults + check_usage(usage, stock_usage, args.cache_mb, used, expects_cache)
 
-    differences = {
-        n: difference(ours[n], theirs[n]) for n, (kind, _) in enumerate(requests) if kind != "cancelled"
-    }
-    wrong = [n for n, found in differences.items() if not found <= LOGPROB_LIMIT]
-    print("replies:", dict(Counter(reply.status for reply in ours)))
-    print("patches used:", ", ".join(sorted(used)))
-    print(f"largest logprob difference: {max(differences.values()):.3g}; hangs and mismatches: {len(wrong)}")
-    for n in wrong[:10]:
-        print(f"  {requests[n][0]} {n}: {ours[n].status}, stock {theirs[n].status}, off {differences[n]:.3g}")
-    print(
-        f"memory growth over the last half: {growth(memory):+.0f} MiB (stock {growth(stock_memory):+.0f} MiB)"
-    )
-    return 1 if wrong or not used or growth(memory) > GROWTH_LIMIT_MIB else 0
+
+def main() -> int:
+    args = parse_arguments()
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # unwinding stops the servers
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        if args.shm_mb:
+            command = with_small_shm(args.shm_mb, [sys.executable, *sys.argv, "--shm-mb", "0"])
+            os.execvp(command[0], command)
+        faults = soak(args)
+    except (OSError, RuntimeError, ValueError) as error:
+        faults = [str(error)]
+    for fault in faults:
+        print(f"error: {fault}", file=sys.stderr)
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
