@@ -102,7 +102,7 @@ class TestReleases(unittest.TestCase):
             ("rl_on_policy_target", ROUNDING | {"decode_mrope"}),
             ("_num_decode_threads", MEDIA | {"qwen_video_stream", "glm_video_stream"}),
             ("release_mm_inputs_on_abort", {"encode_once"}),
-            ("_postprocess_mm_items_before_transport", {"early_hash"}),
+            ("_postprocess_mm_items_before_transport", {"early_hash", "media_cache"}),
             ("videos", MEDIA),
         ]
     )

@@ -24,7 +24,15 @@ class TestSettings(unittest.TestCase):
             ("on,-glm_media", DEFAULT - {"glm_media"}),
             (
                 "on,-glm_media,-qwen_media",
-                DEFAULT - {"glm_media", "qwen_media", "qwen_video_stream", "disconnects", "early_hash"},
+                DEFAULT
+                - {
+                    "glm_media",
+                    "qwen_media",
+                    "qwen_video_stream",
+                    "disconnects",
+                    "early_hash",
+                    "media_cache",
+                },
             ),
             ("on,-glm4v_layout", DEFAULT - {"glm4v_layout", "glm4v_norm", "glm4v_pos_embed"}),
         ]

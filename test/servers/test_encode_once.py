@@ -167,6 +167,11 @@ class TestLifetime(ServerTestCase):
         self.until_held(0)
 
     def test_a_retracted_request_frees_it_and_is_encoded_again(self):
+        ask(
+            self.server,
+            long_video() | {"text": "Its features come from the media cache: " + long_video()["text"]},
+        )
+
         def retract():
             reply = self.start_slowly(long_video())
             self.server.post("/pause_generation", {"mode": "retract"}).raise_for_status()

@@ -2,18 +2,24 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import zmq
 
 from sglang_vl_fastpath.testing import answers, parts
+from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.samples import encode_image, picture
 from sglang_vl_fastpath.testing.server import CPU_FLAGS, IMPORT_FIRST, free_port
 from support import run_python
+from support.kept import flush, folders_before_and_after_a_stop, kept_bytes
 from support.servers import (
     QUICK_BOOT,
+    ROUNDING,
     SERVE,
     SMALL_CHUNKS,
     TWO_CORES,
     ServerTestCase,
+    ask,
     ask_all,
     booted,
     expected_patches,
@@ -63,12 +69,25 @@ class TestWaysToStart(ServerTestCase):
         script = parts.scratch() / "launch.py"
         script.write_text(SCRIPT)
         flags = ("--dp-size", "2", "--tokenizer-worker-num", "2")
-        with server_for(FAMILY, None, *flags, env=TWO_CORES, command=[sys.executable, str(script)]) as server:
+        env = TWO_CORES | {"SGLANG_VL_FASTPATH_CACHE_MB": "12"}
+        with server_for(FAMILY, None, *flags, env=env, command=[sys.executable, str(script)]) as server:
             self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "exact")
             self.assert_used(server, FAMILY, "exact", schedulers=2)
             workers = [p.pid for p in server.processes() if "tokenizer_worker" in " ".join(p.cmdline())]
             patched = server.patches("patched")
             self.assertEqual(["qwen_media" in patched.get(pid, ()) for pid in workers], [True, True])
+            self.check_one_media_cache_for_both_workers(server)
+
+    def check_one_media_cache_for_both_workers(self, server):
+        server._http.headers["Connection"] = "close"  # so that both get requests
+        bodies = [answers.request(FAMILIES[FAMILY], [encode_image(picture(400, 300, n))]) for n in range(16)]
+        with ThreadPoolExecutor(4) as pool:
+            first, again = (list(pool.map(ask, [server] * 16, bodies[::step])) for step in (1, -1))
+        self.assertLessEqual(max(map(answers.largest_difference, first, again[::-1])), ROUNDING)
+        self.assertTrue(4 << 20 < kept_bytes(server) <= 12 << 20, kept_bytes(server))
+        flush(server)
+        self.assertEqual(kept_bytes(server), 0)
+        self.assertEqual(folders_before_and_after_a_stop(server), (2, 0))
 
     def test_engine(self):
         flags = [

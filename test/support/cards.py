@@ -45,8 +45,7 @@ def documented_patches(card, family, kind):
     tower, prefix = FAMILIES[family].tower.name, FAMILIES[family].processor.prefix
     found = set()
     for row in rows:
-        cell, _, exception = row[place].partition(", not ")
-        if cell in ("yes", kind) and not (exception == "Qwen3-VL" and tower == "qwen3_vl"):
+        if row[place] in ("yes", kind):
             found |= set(re.findall(r"`(\w+)`", row[0]))
     own = (f"{tower}_", f"{prefix}_", *(["qwen3_image"] if tower == "qwen3_vl" else []))
     found = {name for name in found if name.startswith(own) or not name.startswith(("qwen", "glm"))}

@@ -8,7 +8,7 @@ from unittest import mock
 @contextlib.contextmanager
 def counting_work():
     from PIL import Image
-    from sglang.srt.managers import mm_utils
+    from sglang.srt.managers import mm_schedule, mm_utils
     from sglang.srt.utils.video_decoder import VideoDecoderWrapper
     from transformers import PreTrainedTokenizerBase
 
@@ -29,7 +29,11 @@ def counting_work():
         spy(stack, Image, "open", "images decoded")
         spy(stack, VideoDecoderWrapper, "__init__", "videos opened")
         spy(
-            stack, mm_utils.MultimodalDataItem, "set_pad_value", "hashes", lambda item: item.pad_value is None
+            stack,
+            mm_schedule.MultimodalDataItem,
+            "set_pad_value",
+            "hashes",
+            lambda item: item.pad_value is None,
         )
         spy(stack, store, "_write", "features kept", lambda path, data: not path.suffix)
         spy(stack, mm_utils.ShmPointerMMData, "__init__", "features copied to be sent")

@@ -41,9 +41,10 @@ class Workers:
         self._host = Admission(memory_limit() // _SHARE_OF_MEMORY // processes)
         # On a GPU a further clip would only wait for a worker, in the scheduler's memory.
         self._gpu = Lane(owner.mm_processor_worker_num)
-        if not traits["media_thread_pools"]:  # so that the job reaches a video that decodes in a loader
-            submit = owner.io_executor.submit
-            owner.io_executor.submit = lambda *call, **options: submit(copy_context().run, *call, **options)
+        if not traits["media_thread_pools"]:  # so that the job reaches SGLang's threads
+            _pass_the_context(owner.io_executor, "submit")
+            if owner.mm_processor_executor:
+                _pass_the_context(owner.mm_processor_executor, "run")
 
     async def admit(self, videos: list[object]) -> Release:
         readers = [video for video in videos if is_reader(video)]  # other frames are in memory already
@@ -76,6 +77,11 @@ class Workers:
             return held_bytes(most, 1, 1, most)
         frames = config.get("nframes") or len(video) / video.avg_fps * config.get("fps", _USUAL_FPS)
         return held_bytes(min(max(frames, 4), len(video)), shape.height, shape.width, most)
+
+
+def _pass_the_context(executor: object, method: str) -> None:
+    start = getattr(executor, method)
+    setattr(executor, method, lambda *call, **options: start(copy_context().run, *call, **options))
 
 
 def device_of(owner: upstream.Placement) -> str:

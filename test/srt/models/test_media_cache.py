@@ -209,7 +209,9 @@ class TestResults(CacheTestCase):
     def test_with_sglangs_own_cache_only_video_is_kept(self):
         def scenario(processor):
             with counting_work() as counts:
-                results = [processor.prepared(IMAGES[:1], videos) for videos in ([], [], [clip(0)], [clip(0)])]
+                results = [
+                    processor.prepared(IMAGES[:1], videos) for videos in ([], [], [clip(0)], [clip(0)])
+                ]
             self.assertEqual(counts["features kept"], int(processor.cache is not None))
             return results
 

@@ -1,0 +1,106 @@
+"""Media that is sent again, on a GPU, real or pretend."""
+
+import asyncio
+import contextlib
+import gc
+import weakref
+from itertools import product
+from unittest import mock
+
+from parameterized import parameterized
+
+from pretend_gpu.ledger import counting
+from sglang_vl_fastpath.media.cache import store
+from sglang_vl_fastpath.patches.frontend.cache import request as finishing
+from sglang_vl_fastpath.testing import parts, path
+from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.families import TOWERS
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
+from support import TestCase, needs_gpu, needs_sglang
+from support.cards import this_card
+from support.work import counting_work
+
+IMAGES = [encode_image(picture(320, 240, seed)) for seed in range(2)]
+
+
+@contextlib.contextmanager
+def serving(family, setting):
+    parts.start_ranks()
+    with parts.setting(setting), contextlib.closing(parts.Processor(family)) as processor:
+        yield processor
+
+
+def request(processor, images=(), videos=()):
+    return processor.process(processor.family.prompt(len(images), len(videos)), images, videos)
+
+
+def clip():
+    return mp4_clip(160, 96, 8, fps=2)
+
+
+def uses_ipc(family):
+    return this_card() == "h100" and family == "qwen3_vl"
+
+
+@needs_gpu
+@needs_sglang
+class TestMediaCache(TestCase):
+    @parameterized.expand(TOWERS[1:])
+    def test_every_turn_is_stocks(self, family):
+        from sglang.srt.managers import mm_schedule
+
+        turns = [(IMAGES[:1], [])] * 2 + [(IMAGES, []), *[([], [clip()])] * 2, *[(IMAGES, [clip()])] * 3]
+        results = []
+        for setting in ("off", "exact"):
+            with serving(family, setting) as processor:
+                model = path.build_model(processor)
+                mm_schedule.init_mm_embedding_cache(0)
+                sent = [path.deliver(processor, asyncio.run(request(processor, *turn))) for turn in turns]
+                results.append([(ids, path.embed(model, (ids, inputs, 0, len(ids)))) for ids, inputs in sent])
+                hits = processor.cache and processor.cache.hits
+        assert_identical(*results)
+        self.assertGreaterEqual(hits, 6)
+
+    @parameterized.expand(product(TOWERS[1:], ("images", "videos")))
+    def test_a_feature_leaves_the_card_only_when_it_is_seen_again(self, family, kind):
+        media = {kind: IMAGES[:1] if kind == "images" else [clip()]}
+        with serving(family, "on") as processor:
+            ways = []
+            for _ in range(3):
+                with counting() as on_the_card, counting_work() as work:
+                    [item] = (output := asyncio.run(request(processor, **media))).mm_items
+                is_kept = hasattr(item.feature, "is_cpu") and store.segment_of(item.feature) is not None
+                ways.append("kept" if is_kept else type(item.feature).__name__)
+                processor.contents(output)
+            self.assertEqual(processor.sglang.keep_mm_features_on_device, uses_ipc(family))
+        self.assertEqual(
+            ways, ["CudaIpcTensorTransportProxy" if uses_ipc(family) else "kept", "kept", "kept"]
+        )
+        self.assertEqual([on_the_card[name] for name in ("launches", "bytes", "syncs")], [0, 0, 0])
+        self.assertEqual((work["videos opened"], work["features kept"]), (0, 0))
+
+    def test_no_gpu_memory_is_held(self):
+        made = []
+
+        def rows_of(*args, rows_of=finishing.rows_of):
+            made.append(weakref.ref((rows := rows_of(*args)).untyped_storage()))
+            return rows.clone() if rows.is_cpu else rows
+
+        with serving("qwen3_vl", "on") as processor, mock.patch.object(finishing, "rows_of", rows_of):
+            for _ in range(3):
+                processor.prepared(videos=[clip()])
+            gc.collect()
+            self.assertTrue(made and processor.cache.store.size)
+            self.assertEqual([storage() for storage in made], [None] * len(made))
+            pool = getattr(processor.sglang, "cudaipc_mmfeature_pool", None)
+            self.assertEqual(pool.active_lease_count if pool else 0, 0)
+
+    def test_eight_clients_cause_one_decode(self):
+        async def scenario(processor):
+            return await asyncio.gather(*(request(processor, videos=[video]) for _ in range(8)))
+
+        video = mp4_clip(320, 240, 40, fps=2)
+        with serving("qwen3_vl", "on") as processor, counting_work() as work:
+            first, *others = map(processor.contents, asyncio.run(scenario(processor)))
+        assert_identical(others, [first] * 7)
+        self.assertEqual(work["videos opened"], 1)

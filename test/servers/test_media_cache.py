@@ -1,0 +1,150 @@
+"""Media that is sent again, on real servers: stock's answers and cached tokens, and nothing left behind."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from parameterized import parameterized
+
+from sglang_vl_fastpath.testing import answers
+from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.server import STOCK
+from support.kept import flush, folders_before_and_after_a_stop, kept_bytes
+from support.servers import ROUNDING, TWO_CORES, ServerTestCase, ask, booted, requests_for, server_for
+
+FAMILY = "qwen2_5_vl"
+# Each process prints when it decodes, hashes or copies media.
+WATCH = """
+import os
+from PIL import Image
+from sglang.srt.managers import mm_schedule
+from sglang.srt.utils.video_decoder import VideoDecoderWrapper
+
+def watch(owner, name, label, counts=lambda *args: True):
+    original = getattr(owner, name)
+    def watched(*args, **kwargs):
+        if counts(*args):
+            os.write(2, f"WORK {label}\\n".encode())
+        return original(*args, **kwargs)
+    setattr(owner, name, watched)
+
+watch(Image, "open", "decode")
+watch(VideoDecoderWrapper, "__init__", "decode")
+watch(mm_schedule.MultimodalDataItem, "set_pad_value", "hash", lambda item: item.pad_value is None)
+"""
+SMALL_SHM = ("unshare", "--user", "--map-root-user", "--mount", "sh", "-c")
+SMALL_SHM += ('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh")
+
+
+def work_during(server, action):
+    start = len(server.log())
+    return action(), re.findall(r"WORK (\w+)", server.log()[start:])
+
+
+def conversation(server, family, **fields):
+    """New questions on the same media, and what the prefix cache served of each."""
+    replies = []
+    for name, question in zip(["both", "images", "video"] * 2, "abcdef"):
+        body = requests_for(family)[name]
+        reply = server.post("/generate", body | {"text": body["text"] + question} | fields).json()
+        replies.append((answers.logprobs(reply), reply["meta_info"]["cached_tokens"]))
+    return replies
+
+
+class TestOneServer(ServerTestCase):
+    @classmethod
+    def setUpClass(cls):
+        servers = server_for(FAMILY, "off"), server_for(FAMILY, "exact", prelude=WATCH)
+        cls.stock, cls.server = cls.enterClassContext(booted(*servers))
+
+    def setUp(self):
+        flush(self.stock)
+        flush(self.server)
+        self.assertEqual(kept_bytes(self.server), 0)
+
+    def test_answers_and_cached_tokens_are_stocks(self):
+        stock = conversation(self.stock, FAMILY)
+        self.assertEqual(conversation(self.server, FAMILY), stock)
+        self.assertTrue(all(cached > 100 for _, cached in stock[3:]))
+        self.assertEqual(
+            work_during(self.server, lambda: conversation(self.server, FAMILY)),
+            (conversation(self.stock, FAMILY), []),
+        )
+
+    def test_a_hit_that_the_prefix_cache_does_not_have(self):
+        body = requests_for(FAMILY)["both"]
+        ask(self.server, body)
+        moved = body | {"text": "First: " + body["text"]}
+        self.assertEqual(
+            work_during(self.server, lambda: ask(self.server, moved)), (ask(self.stock, moved), [])
+        )
+
+    def test_another_salt_is_another_client(self):
+        body = requests_for(FAMILY)["video"]
+        work = [
+            work_during(self.server, lambda s=salt: ask(self.server, body | {"cache_salt": s}))[1]
+            for salt in "aba"
+        ]
+        self.assertEqual(work, [["decode", "hash"], ["decode", "hash"], []])
+
+    def test_three_samples(self):
+        body = requests_for(FAMILY)["both"]
+        body = body | {"sampling_params": body["sampling_params"] | {"n": 3}}
+        stock = self.stock.post("/generate", body).json()
+        for expected_work in (4, 0):
+            ours, work = work_during(self.server, lambda: self.server.post("/generate", body).json())
+            self.assertEqual((len(ours), len(work)), (3, expected_work))
+            for pair in zip(ours, stock):
+                self.assertLessEqual(answers.largest_difference(*map(answers.logprobs, pair)), ROUNDING)
+
+    def test_a_session_that_sends_its_media_again(self):
+        def talk(server):
+            session = {"id": server.post("/open_session", {"capacity_of_str_len": 1000}).json()}
+            body = requests_for(FAMILY)["image"]
+            first = ask(server, body | {"rid": "first", "session_params": session})
+            second = ask(server, body | {"session_params": session | {"rid": "first"}})
+            server.post("/close_session", {"session_id": session["id"]})
+            return first, second
+
+        self.assertEqual(
+            work_during(self.server, lambda: talk(self.server)), (talk(self.stock), ["decode", "hash"])
+        )
+
+    def test_eight_clients_cause_one_decode(self):
+        body = answers.request(FAMILIES[FAMILY], [], [mp4_clip(320, 240, 60)])
+        with ThreadPoolExecutor(8) as pool:
+            replies, work = work_during(
+                self.server, lambda: list(pool.map(ask, [self.server] * 8, [body] * 8))
+            )
+        self.assertEqual(work, ["decode", "hash"])
+        stock = ask(self.stock, body)
+        self.assertLessEqual(max(answers.largest_difference(reply, stock) for reply in replies), ROUNDING)
+
+
+class TestDeployments(ServerTestCase):
+    @parameterized.expand([("qwen3_vl", "--tp-size"), ("glm4v", "--dp-size")])
+    def test_two_ranks(self, family, flag):
+        servers = (
+            server_for(family, "off", flag, "2", env=TWO_CORES),
+            server_for(family, "exact", flag, "2", env=TWO_CORES, prelude=WATCH),
+        )
+        with booted(*servers) as (stock, ours):
+            self.assertEqual(conversation(ours, family), conversation(stock, family))
+            self.assertEqual(
+                work_during(ours, lambda: conversation(ours, family)), (conversation(stock, family), [])
+            )
+            self.assertEqual(folders_before_and_after_a_stop(ours), (1, 0))
+
+    def test_dockers_64_megabytes(self):
+        """The cache gives way to a feature that needs nearly all of /dev/shm."""
+        kind = FAMILIES[FAMILY]
+        small = [answers.request(kind, [encode_image(picture(500, 400, n))]) for n in range(8)]
+        with server_for(FAMILY, "exact", command=(*SMALL_SHM, *STOCK)) as server:
+            first = [ask(server, body) for body in small]
+            self.assertTrue(12 << 20 < kept_bytes(server) <= 16 << 20, kept_bytes(server))
+            large = answers.request(kind, [encode_image(picture(2156, 2156))])
+            ask(server, large)
+            self.assertLess(kept_bytes(server), 12 << 20)
+            self.assertNotIn("falling back to inline", server.log())
+            again = [ask(server, body) for body in small]
+            self.assertLessEqual(max(map(answers.largest_difference, first, again)), ROUNDING)

@@ -1,0 +1,146 @@
+"""The media cache's files: their budget, their privacy, and their removal."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+from parameterized import parameterized
+
+from sglang_vl_fastpath.media import placeholders
+from sglang_vl_fastpath.media.cache import budget, folders
+from sglang_vl_fastpath.media.cache.sources import identify
+from sglang_vl_fastpath.media.cache.store import Store, segment_of
+from support import TestCase
+
+MIB = 1 << 20
+
+
+def put(store, name, mebibytes=1.0):
+    tensor = torch.full((int(mebibytes * MIB) // 1024, 512), len(name), dtype=torch.bfloat16)
+    return store.put([name], tensor, f"note of {name}", store.epoch())
+
+
+def bytes_in(folder):
+    return 512 * sum({file.stat().st_ino: file.stat().st_blocks for file in folder.iterdir()}.values())
+
+
+class TestStore(TestCase):
+    def store(self, *args):
+        self.addCleanup((store := Store(*args)).close)
+        return store
+
+    def test_the_least_recently_used_goes_first(self):
+        store = self.store(4 * MIB)
+        for name in ("a", "bb", "ccc"):
+            put(store, name)
+        store.get(["a"])
+        put(store, "dddd")
+        found = store.get(["a", "bb", "ccc", "dddd"])
+        self.assertEqual((sorted(found), store.evictions), (["a", "ccc", "dddd"], 1))
+        self.assertEqual((found["ccc"][0].unique().tolist(), found["ccc"][1]), ([3], "note of ccc"))
+        self.assertEqual(store.size, bytes_in(store._folder.path))
+
+    def test_what_is_above_the_budget_evicts_nothing(self):
+        store = self.store(2 * MIB)
+        put(store, "a")
+        self.assertIsNone(put(store, "large", 2))
+        self.assertEqual(list(store.get(["a", "large"])), ["a"])
+
+    def test_only_the_owner_can_read(self):
+        store = self.store(4 * MIB)
+        put(store, "a")
+        paths = [store._folder.path, *store._folder.path.iterdir()]
+        self.assertEqual([path.stat().st_mode & 0o077 for path in paths], [0] * 5)
+
+    def test_an_entry_holds_no_descriptor_and_outlives_its_eviction(self):
+        store = self.store(2 * MIB)
+        before = len(os.listdir("/proc/self/fd"))
+        kept = [put(store, "a" * length) for length in range(1, 20)]
+        self.assertEqual(len(os.listdir("/proc/self/fd")), before)
+        self.assertFalse(segment_of(kept[0]).exists())
+        self.assertEqual([tensor.unique().item() for tensor in kept], list(range(1, 20)))
+
+    def test_workers_share_one_budget_their_entries_and_a_clear(self):
+        one, other, another_server = self.store(6 * MIB, 2), self.store(6 * MIB, 2), self.store(6 * MIB)
+        for number in range(10):
+            for store in (one, other, another_server):
+                put(store, f"{id(store)}-{number}")
+        self.assertTrue(4 * MIB < bytes_in(one._folder.path) + bytes_in(other._folder.path) <= 6 * MIB)
+        names = [f"{id(store)}-9" for store in (one, other, another_server)]
+        self.assertEqual(sorted(one.get(names)), sorted(names[:2]))
+        before = other.epoch()
+        one.clear()
+        self.assertEqual((one.size, other.size, list(another_server.get(names))), (0, 0, names[2:]))
+        self.assertIsNone(other.put(["late"], torch.ones(4), None, before))
+        self.assertIsNotNone(put(other, "new"))
+
+    def test_threads_never_read_another_entry_or_leave_a_file_behind(self):
+        store = self.store(MIB)
+
+        def work(seed):
+            rng = random.Random(seed)
+            for _ in range(300):
+                name = "x" * rng.randint(1, 12)
+                if rng.random() < 0.02:
+                    store.clear()
+                found = store.get([name])
+                tensor = found[name][0] if found else put(store, name, 0.2)
+                self.assertTrue(tensor is None or tensor[-1, -1] == len(name))
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+        self.assertLessEqual(bytes_in(store._folder.path), store.size)
+        self.assertGreater(store.evictions, 0)
+
+    @parameterized.expand(
+        [(1 << 40, 1 << 40, 4 << 30), (64 * MIB, 1 << 40, 16 * MIB), (1 << 40, 10 << 30, 1 << 30)]
+    )
+    def test_the_default_budget(self, shared_memory, memory, expected):
+        with mock.patch.dict(os.environ, {budget.VARIABLE: ""}):
+            self.assertEqual(budget.budget(shared_memory, memory), expected)
+
+
+class TestRemoval(TestCase):
+    def test_a_start_removes_the_folders_of_the_dead_alone(self):
+        code = """
+            from sglang_vl_fastpath.media.cache.folders import Folder
+            print((folder := Folder(1)).path, flush=True)
+            input()
+        """
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        killed, stopped, living = processes = [
+            self.enterContext(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            )
+            for _ in range(3)
+        ]
+        paths = [process.stdout.readline().strip() for process in processes]
+        stopped.communicate("\n")
+        self.assertEqual([os.path.isdir(path) for path in paths], [True, False, True])
+        killed.kill()
+        killed.wait()
+        Store(MIB).close()
+        self.assertEqual([os.path.isdir(path) for path in paths], [False, False, True])
+        folders.remove_all_of_this_process()
+        self.assertTrue(os.path.isdir(paths[2]))
+        living.communicate("\n")
+
+
+class TestKeys(TestCase):
+    @parameterized.expand(
+        [(b"#EXTM3U\nclip.ts",), (b"ffconcat version 1.0",), (b"\n<?xml",), ("/dev/zero",), ("/none",)]
+    )
+    def test_what_does_not_hold_its_own_frames_has_no_digest(self, content):
+        self.assertIsNone(identify(content).digest)
+
+    def test_a_placeholder_is_shortened_and_expanded(self):
+        short = placeholders.shorten("1<v><v><v>2<v><v><i>", ["<i>", "<v>"])
+        self.assertEqual(short, ("1<v>2<v><i>", (3, 2, 1)))
+        self.assertEqual(
+            placeholders.expand([1, 8, 2, 8, 9], [8, 9], short.runs).tolist(), [1, 8, 8, 8, 2, 8, 8, 9]
+        )
