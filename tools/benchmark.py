@@ -109,7 +109,8 @@ def serve(args: argparse.Namespace, results: Results) -> None:
     together = not args.model_path if args.together is None else args.together
     repeats = any(workload.repeats_media for workload in chosen)
     room, room_env = sides.room_for_chats(args.scale, args.concurrency) if repeats else ([], {})
-    flags = [*([] if args.model_path else [*generated_model_flags(), *room]), *args.sglang_flags]
+    flags = [] if args.model_path else [*generated_model_flags(), *room]
+    flags += [*sides.frame_limit(chosen, args.scale), *args.sglang_flags]
     for name in [args.model_path] if args.model_path else args.family:
         model = args.model_path or str(checkpoint(name))
         env = {} if args.model_path else generated_model_env(name) | room_env

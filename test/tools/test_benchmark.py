@@ -116,6 +116,11 @@ class TestSides(unittest.TestCase):
         chosen = sides.choose(baseline, setting, [workloads.generated(workload, 0, 1)])
         self.assertEqual([side.name for side in chosen], names)
 
+    @parameterized.expand([("same_video", 8, False), ("same_video", 9, True), ("same_pages", 9, False)])
+    def test_only_a_clip_that_sglang_would_refuse_gets_a_frame_limit(self, name, scale, limited):
+        flags = sides.frame_limit([workloads.generated(name, 0, 1, scale)], scale)
+        self.assertEqual("--mm-process-config" in flags, limited)
+
     def test_only_large_chats_change_a_generated_models_limits(self):
         self.assertEqual(sides.room_for_chats(1, 1), ([], {}))
         self.assertEqual(sides.room_for_chats(1, 8), (["--max-total-tokens", "262144"], {}))
@@ -187,6 +192,14 @@ class TestRounds(unittest.TestCase):
         self.assertEqual(comparison._answers["same_pages", "fastpath"], [("a", [-8])])
         self.assertEqual([entry["workload"] for entry in results.agreement], [w.name for w in chosen])
         self.assertRegex(report.render(results), "stock +fastpath +SGLang's cache +Gain")
+
+    def test_text_clients_are_measured_beside_a_video(self):
+        with_labels_for_media(self)
+        with PretendServer("path", "off") as server:
+            metrics = client.run_round(server, workloads.generated("text_beside_video", 0, 1), 0, 1)
+        self.assertLessEqual(
+            {("text TTFT P99", "ms"), ("longest wait for the HTTP process", "ms")}, set(metrics)
+        )
 
     def test_serialising_is_not_in_the_time_to_first_token(self):
         serialised = []

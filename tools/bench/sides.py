@@ -1,5 +1,6 @@
 """The servers that `serve` compares: their names, their settings and their flags."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from sglang_vl_fastpath.patcher.settings import switched_off
 from sglang_vl_fastpath.patches import PATCHES
 
 _GENERATED_CONTEXT = 65536  # also the smallest --max-total-tokens that a generated model gets
+_MOST_FRAMES = 480  # of 720p: SGLang refuses a clip whose sampled frames exceed 1,280 MiB
 
 
 class Side(NamedTuple):
@@ -35,6 +37,13 @@ def choose(baseline: str, setting: str, workloads: Sequence[Workload]) -> list[S
     if second.name == first.name:
         second = second._replace(name=f"{first.name} again")
     return [first, second, *([SGLANG_CACHE] if any(map(SGLANG_CACHE.takes, workloads)) else [])]
+
+
+def frame_limit(workloads: Sequence[Workload], scale: int) -> list[str]:
+    """Flags without which SGLang would refuse `same_video`, of which it samples 60 frames a unit of scale."""
+    if 60 * scale <= _MOST_FRAMES or all(workload.name != "same_video" for workload in workloads):
+        return []
+    return ["--mm-process-config", json.dumps({"video": {"max_frames": _MOST_FRAMES}})]
 
 
 def room_for_chats(scale: int, concurrency: int) -> tuple[list[str], dict[str, str]]:
