@@ -1,7 +1,7 @@
 """A bounded soak of a patched server on a generated model, with a stock server as the oracle.
 
 Sends mixed requests with ever-new image sizes, repeats, cancellations and broken media. Exits with 1 on a
-hang, on a reply that differs from stock's, if descriptors keep growing or memory outgrows stock's, or if the
+hang, on a reply that differs from stock's, if memory or descriptors keep growing, or if the
 media cache exceeds its budget or goes unused.
 """
 
@@ -127,10 +127,9 @@ def check_usage(ours: Usage, stock: Usage, cache_mb: int, used: set[str], expect
     print(f"descriptors at rest, halfway and at the end: {ours.descriptors} (stock {stock.descriptors})")
     print(f"segments left in flight: {ours.stranded_segments} (stock {stock.stranded_segments})")
     print(f"kept at most: {ours.most_kept / 2**20:.1f} of {cache_mb} MiB; files evicted: {ours.evictions}")
-    extra_growth = ours.memory_growth - max(stock.memory_growth, 0)  # stock grows under this traffic too
     faults = {
         "no patch was used": not used,
-        "memory grows faster than stock's": extra_growth > GROWTH_LIMIT_MIB,
+        "memory keeps growing": ours.memory_growth > GROWTH_LIMIT_MIB,
         "open descriptors keep growing": ours.descriptor_growth > DESCRIPTOR_LIMIT,
         "the media cache exceeded its budget": ours.most_kept > cache_mb * 2**20,
         "media was repeated, and media_cache was never used": expects_cache and "media_cache" not in used,

@@ -87,10 +87,6 @@ class TestVerdict(unittest.TestCase):
             soak.check_usage(usage(most_kept=0), usage(), 32, {"triton"}, expects_cache=False), []
         )
 
-    def test_growth_that_stock_shows_too_is_no_fault(self):
-        growing = usage(memory=[5.0 * n for n in range(100)])
-        self.assertEqual(soak.check_usage(growing, growing, 32, {"media_cache"}, expects_cache=True), [])
-
     def test_it_counts_the_files_of_all_workers_of_one_server(self):
         shm, seen = Path(self.enterContext(tempfile.TemporaryDirectory())), Usage()
         for owner, size in (("70-71", 1), ("70-72", 2), ("60-70", 4)):

@@ -15,6 +15,8 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, join_clips, mp4_clip, picture
 
+_UNCACHED = "on,-media_cache"  # these cases send the same media in every round
+
 
 def _pixels_patch(family: str) -> str:
     return f"{FAMILIES[family].processor.prefix}_pixels"
@@ -55,7 +57,7 @@ def media_processor(device: torch.device) -> Iterator[Case]:
         for n in (3, 30)
     }
     for family in ("qwen3_vl", "glm4v"):
-        with parts.setting("on"):
+        with parts.setting(_UNCACHED):
             ours = parts.Processor(family)
         stock = parts.Processor(family)
         for size, media in requests.items():
@@ -85,7 +87,7 @@ def short_behind_long(device: torch.device) -> Iterator[Case]:
         others[0] += 1.5 + time.perf_counter() - done
         return output.input_ids
 
-    with parts.setting("on"):
+    with parts.setting(_UNCACHED):
         ours = parts.Processor("glm4v")
     with contextlib.closing(ours), contextlib.closing(parts.Processor("glm4v")) as stock:
         sides = {

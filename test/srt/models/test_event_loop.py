@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import threading
+import uuid
 from itertools import product
 from unittest import mock
 
@@ -69,9 +70,9 @@ class TestEventLoop(TestCase):
         return gate
 
     def video(self, processor, frames=LONG):
-        return asyncio.create_task(
-            processor.process(processor.family.prompt(videos=1), videos=[clip(frames)])
-        )
+        """Each from another client, so that the media cache does not make them one."""
+        prompt, salt = processor.family.prompt(videos=1), uuid.uuid4().hex
+        return asyncio.create_task(processor.process(prompt, videos=[clip(frames)], cache_salt=salt))
 
     @parameterized.expand(product(FAMILIES, (1, 2)))
     def test_an_image_and_a_short_clip_pass_long_ones_that_fill_the_memory(self, family, count):
@@ -169,7 +170,9 @@ class TestEventLoop(TestCase):
 
         async def scenario():
             prompt = processor.family.prompt(1, 1)
-            await asyncio.gather(*(processor.process(prompt, [IMAGE], [clip()]) for _ in range(3)))
+            await asyncio.gather(
+                *(processor.process(prompt, [IMAGE], [clip()], cache_salt=salt) for salt in "abc")
+            )
 
         with mock.patch.object(kind, "__call__", spy):
             run(scenario())

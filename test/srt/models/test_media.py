@@ -80,14 +80,14 @@ def odd_clips():
 
 
 class TestMedia(TestCase):
-    def compare(self, family, requests, setting="on", **options):
+    def compare(self, family, requests, setting="on", cached_too=False, **options):
         """Stock's outcomes for (images, videos) requests, after checking ours; and each patch's calls."""
         outcomes = {}
-        for side in ("off", setting):
+        for side in ("off", *[setting] * cached_too, f"{setting},-media_cache"):
             with parts.setting(side), contextlib.closing(parts.Processor(family, **options)) as processor:
                 outcomes[side] = [outcome(processor.prepared, *request) for request in requests]
                 calls = {p.name.partition("_")[2]: p.calls for p in sglang_vl_fastpath.status() if p.calls}
-        assert_identical(outcomes[setting], outcomes["off"])
+            assert_identical(outcomes[side], outcomes["off"])
         return outcomes["off"], calls
 
     def assert_all_served(self, outcomes):
@@ -96,7 +96,7 @@ class TestMedia(TestCase):
     @parameterized.expand(TOWERS)
     def test_images(self, family):
         requests = [([image], []) for image in images().values()] + [(list(images().values())[:12] * 2, [])]
-        outcomes, calls = self.compare(family, requests)
+        outcomes, calls = self.compare(family, requests, cached_too=True)
         self.assert_all_served(outcomes)
         self.assertEqual((calls["pixels"], "media" in calls), (len(requests), False))
         built = len(requests)
@@ -118,7 +118,7 @@ class TestMedia(TestCase):
             ([], [clips()["portrait"], clips()["odd length"]]),
         ]
         with mock.patch.object(streaming, "_ROUND_BYTES", 1 << 20):  # several rounds of several frames
-            outcomes, calls = self.compare(family, requests)
+            outcomes, calls = self.compare(family, requests, cached_too=True)
         self.assert_all_served(outcomes)
         self.assertEqual((calls["video_stream"], calls["pixels"]), (len(requests) + 1, len(requests) + 1))
         self.assertEqual((calls["media"], calls["hash"]), (len(requests), len(requests)))
