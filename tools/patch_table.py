@@ -19,7 +19,7 @@ def row(patch: Patch) -> list[str]:
     why = (
         patch.why
         + (f" Needs `{'` or `'.join(patch.needs)}`." if patch.needs else "")
-        + ("" if patch.default else " Opt-in.")
+        + ("" if patch.default and patch.kind != "fix" else " Opt-in.")
     )
     targets = "<br>".join(f"`{name}`" for name in names)
     return [f"`{patch.name}`", patch.kind, patch.models, why, targets, patch.retire_when]

@@ -7,7 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.commands.patched import Patched
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
 from sglang_vl_fastpath.testing.environment import has_gpu
@@ -23,30 +23,6 @@ from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 
 _GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
-
-
-class Patched:
-    """`with patched():` runs a block under the user's setting, and notes which patches it used."""
-
-    def __init__(self, setting: str) -> None:
-        self.setting = setting
-        self.used: set[str] = set()
-        self.reasons: dict[str, str] = {}  # for which each patch last left a call to stock
-        self.raised = False
-
-    @contextlib.contextmanager
-    def __call__(self, *switches: str) -> Iterator[None]:
-        with parts.setting(",".join([self.setting, *switches])):
-            try:
-                yield
-            except Exception:
-                self.raised = True
-                raise
-            finally:
-                self.used |= parts.used()
-                for record in PATCHES:
-                    if (patch := sglang_vl_fastpath._engine.applied(record.name)) and patch.left_to_stock:
-                        self.reasons[record.name] = list(patch.left_to_stock)[-1]
 
 
 def cu_seqlens(patched: Patched) -> None:
@@ -160,6 +136,18 @@ def grid_limit(patched: Patched) -> None:
                 raise AssertionError("a huge grid was accepted")
 
 
+def bad_input(family: str, patched: Patched) -> None:
+    """Pixels that do not fill their grid, on which the tower would raise and stop the server."""
+    short = {"pixel_values": torch.zeros(15, 1176), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    name = f"{FAMILIES[family].processor.prefix}_checks"
+    with patched(), contextlib.closing(parts.Processor(family)) as processor:
+        if any(patch[:2] == (name, "applied") for patch in sglang_vl_fastpath.status()):
+            ids = processor.prepared([encode_image(picture(56, 56))])["input_ids"]
+            with contextlib.suppress(ValueError):
+                asyncio.run(processor.process(ids, [{"format": "processor_output", **short}]))
+                raise AssertionError("too few pixels were accepted")
+
+
 def disconnect(family: str, patched: Patched) -> None:
     """A video whose client has gone must be dropped, and SGLang must still hear of its request."""
     from sglang.srt.managers.io_struct import GenerateReqInput
@@ -245,11 +233,7 @@ def warm_up(patched: Patched) -> None:
 
 def interpreted_triton(patched: Patched) -> None:
     """With no GPU the towers never reach the Triton kernel, so run it in Triton's interpreter."""
-    with patched():
-        is_selected = any(
-            patch.name == "triton" and patch.state != "off" for patch in sglang_vl_fastpath.status()
-        )
-    if is_selected and not has_gpu():
+    if patched.selects("triton") and not has_gpu():
         import triton  # noqa: F401 (its absence is no mismatch)
 
         command = [sys.executable, "-m", "sglang_vl_fastpath.commands.triton_check"]
@@ -275,6 +259,7 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     **{f"{family} media that is sent again": partial(repeated_media, family) for family in TOWERS[1:]},
     "shared memory": shared_memory,
     "the grid limit": grid_limit,
+    **{f"bad input to {family}": partial(bad_input, family) for family in ("qwen2_vl", "glm4v")},
     **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},
     "chunked prefill": partial(chunked_prefill, "qwen3_vl"),
     "decode positions": decode_positions,

@@ -12,13 +12,15 @@ from collections.abc import Callable
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.commands import checks
+from sglang_vl_fastpath.commands.checks import CHECKS
+from sglang_vl_fastpath.commands.fix_checks import FIX_CHECKS
+from sglang_vl_fastpath.commands.patched import Patched
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 
 
-def _run(check: Callable[[checks.Patched], None], patched: checks.Patched) -> tuple[set[str], str | None]:
+def _run(check: Callable[[Patched], None], patched: Patched) -> tuple[set[str], str | None]:
     """The patches that the check exercised, and how they failed, if they did."""
     try:
         check(patched)
@@ -46,9 +48,9 @@ def main(setting: str) -> int:
     outcomes: dict[str, str] = {}
     reasons: dict[str, str] = {}
     failed = False
-    for name, check in checks.CHECKS.items() if applying else ():
+    for name, check in (CHECKS | FIX_CHECKS).items() if applying else ():
         print(f"checking {name}", file=sys.stderr, flush=True)
-        used, failure = _run(check, patched := checks.Patched(setting))
+        used, failure = _run(check, patched := Patched(setting))
         reasons |= patched.reasons
         for patch in used:
             if failure or patch not in outcomes:
@@ -65,7 +67,12 @@ def main(setting: str) -> int:
     if failed:
         print("\nA patch differs from stock. Switch it off with SGLANG_VL_FASTPATH=on,-NAME and report it.")
         return 1
-    print(f"\n{len(outcomes)} patches agree with stock." if outcomes else "\nNothing could be checked.")
+    fixes = sum(row.kind == "fix" and row.name in outcomes for row in forecast)
+    print(
+        f"\n{len(outcomes) - fixes} patches agree with stock." if outcomes else "\nNothing could be checked."
+    )
+    if fixes:
+        print(f"{fixes} fixes give the right result.")
     return 0 if outcomes else 2
 
 

@@ -83,6 +83,8 @@ class Job:
     claim: Claim | None = None
     pixel_dtype: torch.dtype | None = None  # that SGLang will cast to, while its processor runs
     plan: Any = None  # that the media cache's adapters share
+    call: Any = None  # that the checks and the fixes share
+    recipe: Any = None  # that a fix has chosen for the video at hand
 
     @property
     def admitted(self) -> Claim | None:

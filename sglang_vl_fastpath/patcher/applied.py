@@ -9,6 +9,7 @@ from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.records import Patch
 
 _MOST_REASONS = 32
+_reported: set[str] = set()  # the fixes whose fault this process has met while they were off
 
 
 class Registry(Protocol):
@@ -59,6 +60,20 @@ class AppliedPatch:
         if name not in self.record.uses and self.record.name not in self._registry.record(name).needs:
             raise KeyError(f"{self.record.name} does not declare that it uses {name}")
         return self._registry.in_force(name)
+
+    def corrects(self, name: str) -> bool:
+        """The request at hand has the fault that the fix `name` is for. While that is off, say so once."""
+        if fix := self.sibling(name):
+            fix.ran()
+        elif name not in _reported:
+            _reported.add(name)
+            why = self._registry.record(name).why
+            logger.info("a request met a fault of SGLang's that +%s or +fixes corrects. %s", name, why)
+        return fix is not None
+
+    def cares_about(self, name: str) -> bool:
+        """Whether a fault that is costly to find is still worth looking for."""
+        return name not in _reported or self.sibling(name) is not None
 
     def ran(self) -> None:
         if not self.calls:

@@ -13,7 +13,7 @@ _NONE: Mapping = MappingProxyType({})
 
 class Patch(NamedTuple):
     name: str
-    kind: Literal["exact", "rounding"]
+    kind: Literal["exact", "rounding", "fix"]
     models: str
     why: str
     retire_when: str

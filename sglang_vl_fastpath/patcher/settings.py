@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sglang_vl_fastpath.patcher.records import Patch
 
 VARIABLE = "SGLANG_VL_FASTPATH"
+FIXES = "fixes"
 _MODES = {"on": "on", "1": "on", "true": "on", "exact": "exact", "off": "off", "0": "off", "false": "off"}
 
 
@@ -16,6 +17,9 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
         if patch.name in switches:
             if not switches[patch.name]:
                 off[patch.name] = f"switched off with -{patch.name}"
+        elif patch.kind == "fix":
+            if not switches.get(FIXES):
+                off[patch.name] = f"opt in with +{patch.name} or +{FIXES}"
         elif mode == "off" or (mode == "exact" and patch.kind != "exact"):
             off[patch.name] = f"the mode is {mode}"
         elif not patch.default:
@@ -32,11 +36,12 @@ def parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
     for word in filter(None, ("".join(part.lower().split()) for part in setting.split(","))):
         if word in _MODES:
             modes.add(_MODES[word])
-        elif word[0] in "+-" and word[1:] in names:
+        elif word[0] in "+-" and word[1:] in (*names, FIXES):
             switches[word[1:]] = word[0] == "+"
         else:
             raise ValueError(
                 f"{VARIABLE}: unknown word {word!r}. The modes are on, exact and off (or 1, 0, true, false). "
+                f"+{FIXES} turns on every fix. "
                 f"+NAME and -NAME switch one of these patches: {', '.join(names)}."
             )
     if len(modes) > 1:

@@ -1,9 +1,10 @@
 """What sets the model families apart: one record for each processor, and one for each tower."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
-from sglang_vl_fastpath.patches.naming import adapter, inside
+from sglang_vl_fastpath.patches.naming import adapter, inside, protocols
 
 
 class ProcessorFamily(NamedTuple):
@@ -23,6 +24,11 @@ class ProcessorFamily(NamedTuple):
     video_wraps: Mapping[str, str]
     video_reads: tuple[str, ...] = ()
     has_image_cache: bool = False
+    # The tokens around an image's and a video's pad token
+    marks: Mapping[str, tuple[str, str]] = MappingProxyType({})
+    # What its `_checks` patch wraps and asks beyond the usual
+    check_wraps: Mapping[str, str] = MappingProxyType({})
+    check_traits: Mapping[str, tuple[str, ...]] = MappingProxyType({})
 
     @property
     def module(self) -> str:
@@ -68,6 +74,15 @@ QWEN = ProcessorFamily(
     video_wraps={f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.qwen_video:preprocess_video")},
     video_reads=("QwenVideo",),
     has_image_cache=True,
+    marks=dict.fromkeys(("image", "video"), ("<|vision_start|>", "<|vision_end|>")),
+    check_wraps={
+        f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.checks.adapters:preprocess_video"),
+        f"{_QWEN_MODULE}:smart_resize": adapter("fixes.thin_videos:smart_resize"),
+        f"{_QWEN_MODULE}:QwenVLImageProcessor.legacy_load_mm_data": adapter(
+            "fixes.image_tag:load_despite_the_tag"
+        ),
+    },
+    check_traits={"sizes_qwen3_video": protocols("Qwen3Video")},
 )
 GLM = ProcessorFamily(
     prefix="glm",
@@ -80,9 +95,10 @@ GLM = ProcessorFamily(
     image_processor="transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
     video_processors=("transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor",),
     video_wraps={},
+    marks={kind: (f"<|begin_of_{kind}|>", f"<|end_of_{kind}|>") for kind in ("image", "video")},
 )
 PROCESSORS = (QWEN, GLM)
-WHOLE_PROCESSORS = {name for family in PROCESSORS for name in family.whole_processors}
+WHOLE_PROCESSORS = {name: family for family in PROCESSORS for name in family.whole_processors}
 ALL_MODELS = ", ".join(family.models for family in PROCESSORS)
 
 _UTILS = "sglang.srt.models.utils"

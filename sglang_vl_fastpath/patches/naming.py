@@ -16,4 +16,7 @@ def protocols(*names: str) -> tuple[str, ...]:
 BASE_PROCESSOR = "sglang.srt.multimodal.processors.base_processor:BaseMultimodalProcessor"
 MANAGER = "sglang.srt.managers.tokenizer_manager"
 TRANSPORT = "sglang.srt.managers.mm_utils"
+# Each is followed to its definition, which is in another module in each release line.
+LOAD_IMAGE = "sglang.srt.multimodal.media_artifacts.base:load_image"
+LOAD_VIDEO = "sglang.srt.disaggregation.encoder.preprocessor:load_video"
 DETERMINISM = protocols("Context", "Execution", "Determinism")

@@ -21,6 +21,7 @@ TRAITS = {
     "sdpa_takes_host_lengths": "Qwen3-VL gives SDPA the segments' ends as a list too",
     "limits_decoded_bytes": "the video decoder refuses too many decoded bytes in one call",
     "budgets_media_bytes": "the loader counts the bytes of a request's media against a limit",
+    "sizes_qwen3_video": "it has `preprocess_qwen3_vl_video_sync`",
     "casts_pixels": "the processor casts pixels to the model's type",
     "media_thread_pools": "the processor's threads inherit their caller's context and select its GPU",
     "cuda_pool_per_call": "each processor call makes and destroys a GPU memory pool",
@@ -159,6 +160,10 @@ class Loaded(Protocol):
 @defined_in(f"{_PROCESSORS}:MultimodalProcessorOutput")
 class Output(Protocol):
     mm_items: list[Item]
+    input_ids: list[int]
+    padded_input_ids: list[int] | None
+    mrope_positions: torch.Tensor
+    mrope_position_delta: torch.Tensor
 
 
 @defined_in(_PROCESSOR)
@@ -317,13 +322,6 @@ class Artifact(Protocol):
     model_specific_data: dict[str, torch.Tensor]
 
 
-@defined_in(f"{_SRT}.managers.mm_schedule:MultimodalDataItem")
-class IdentifiedItem(Protocol):
-    hash: int | None
-    identity: bytes | None
-    pad_values: tuple[int, ...] | None
-
-
 @defined_in(f"{_SRT}.multimodal.cache.identity")
 class Identities(Protocol):
     def media_preprocess_kwargs(self, source: object, *, defaults: Mapping[str, str]) -> object: ...
@@ -337,6 +335,48 @@ class MediaBudget(Protocol):
 @defined_in(f"{_SRT}.managers.tokenizer_manager")
 class Stopping(Protocol):
     kill_process_tree: Callable[..., None]
+
+
+# The checks and the fixes
+
+
+@defined_in()
+class Checked(Protocol):
+    hf_config: Any
+    mm_tokens: Any
+    io_executor: Any
+    smart_rgb_conversion: bool
+    uses_media_artifacts_without_cache: bool
+    mm_preprocess_cache: Any
+
+    def process_and_combine_mm_data(self, base_output: Loaded, *args: object) -> Any: ...
+    async def legacy_load_mm_data(self, *args: object, prompt: str, multimodal_tokens: object) -> Any: ...
+    async def fast_load_mm_data(self, *args: object, prompt: str, multimodal_tokens: object) -> Any: ...
+    def _load_single_item(self, data: object, modality: object) -> Any: ...
+    def _is_preprocessed_input(self, data: object) -> bool: ...
+
+
+@defined_in(f"{_SRT}.managers.io_struct")
+class MediaTypes(Protocol):
+    ImageData: type
+    VideoData: type
+
+
+@defined_in(f"{_SRT}.layers.rotary_embedding")
+class Positions(Protocol):
+    MRotaryEmbedding: Any
+
+
+@defined_in(f"{_SRT}.multimodal.qwen_vl_media_processing")
+class Qwen3Video(Protocol):
+    def preprocess_qwen3_vl_video_sync(
+        self, vr: Reader, image_factor: int, video_config: object, *args: object
+    ) -> Any: ...
+
+
+@defined_in(f"{_SRT}.multimodal.media_budget")
+class DecodingBudget(Protocol):
+    def check_decoded_bytes(self, size: int) -> None: ...
 
 
 # The scheduler

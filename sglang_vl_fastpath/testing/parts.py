@@ -153,6 +153,12 @@ def tower_inputs(
     return pixels.to(tower.device, tower.dtype), torch.tensor(grid)
 
 
+def grids(prepared: dict[str, Any]) -> list[list[int]]:
+    """Of each image and video in a result of `Processor.prepared`."""
+    data = [item["model_specific_data"] for item in prepared["items"]]
+    return [row for some in data for key in some if key.endswith("_grid_thw") for row in some[key].tolist()]
+
+
 class Processor:
     """SGLang's processor for a family, under the server arguments `options`."""
 
@@ -178,9 +184,9 @@ class Processor:
     @property
     def cache(self) -> Any:
         """The media cache, if this processor has one."""
-        from sglang_vl_fastpath.patches.frontend.cache.lifetime import caches
+        from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
 
-        return caches.get(self.sglang)
+        return cache_of(self.sglang)
 
     def close(self) -> None:
         self.sglang.shutdown()

@@ -30,6 +30,7 @@ def deliver(processor: parts.Processor, output: Any) -> tuple[list[int], Any]:
     received = pickle.loads(pickle.dumps(output))
     for item in received.mm_items:
         item.feature = mm_utils._unwrap_tensor_or_list(item.feature)
+        item.precomputed_embeddings = mm_utils._unwrap_tensor_or_list(item.precomputed_embeddings)
     inputs = mm_utils.MultimodalInputs.from_processor_output(received)
     padding = mm_utils.MultiModalityDataPaddingPatternMultimodalTokens()
     return list(padding.pad_input_tokens(array("q", received.input_ids), inputs)), inputs

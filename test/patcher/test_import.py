@@ -80,8 +80,8 @@ class TestImport(unittest.TestCase):
 
     @parameterized.expand(
         [
-            ("", "1"),
-            ("sglang_vl_fastpath.apply('on,+triton')", "0"),
+            ("", str(1 + sum(patch.kind == "fix" for patch in PATCHES))),
+            ("sglang_vl_fastpath.apply('on,+triton,+fixes')", "0"),
             ("sglang_vl_fastpath.revert()", str(len(PATCHES))),
         ]
     )
@@ -117,7 +117,7 @@ class TestSglang(unittest.TestCase):
             ]
 
         stock = bound()
-        sglang_vl_fastpath.apply("on,+triton")
+        sglang_vl_fastpath.apply("on,+triton,+fixes")
         self.addCleanup(sglang_vl_fastpath.revert)
         self.assertEqual({row.state for row in sglang_vl_fastpath.status()}, {"applied"})
         self.assertEqual([function.__wrapped__ for function in bound()], stock)

@@ -7,7 +7,8 @@ from sglang_vl_fastpath.patches import PATCHES
 
 ALL = {patch.name for patch in PATCHES}
 EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
-DEFAULT = ALL - {"triton"}
+FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
+DEFAULT = ALL - {"triton"} - FIXES
 
 
 class TestSettings(unittest.TestCase):
@@ -16,12 +17,16 @@ class TestSettings(unittest.TestCase):
             *((setting, DEFAULT) for setting in ("", "on", "1", " TRUE ", "on,")),
             *((setting, set()) for setting in ("off", "0", "False")),
             ("Exact", EXACT),
-            ("on, + Triton", ALL),
-            ("+triton", ALL),
+            ("on, + Triton", ALL - FIXES),
+            ("+triton,+fixes", ALL),
+            ("exact,+fixes", EXACT | FIXES),
+            ("on,+deep_grey", DEFAULT | {"deep_grey"}),
+            ("on,-deep_grey,+fixes", DEFAULT | FIXES - {"deep_grey"}),
+            ("off,+fixes", set()),
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
             ("off,+cu_seqlens", {"cu_seqlens"}),
-            ("on,-glm_media", DEFAULT - {"glm_media"}),
+            ("on,-glm_media", DEFAULT - {"glm_media", "glm_checks"}),
             (
                 "on,-glm_media,-qwen_media",
                 DEFAULT
@@ -32,6 +37,8 @@ class TestSettings(unittest.TestCase):
                     "disconnects",
                     "early_hash",
                     "media_cache",
+                    "glm_checks",
+                    "qwen_checks",
                 },
             ),
             ("on,-glm4v_layout", DEFAULT - {"glm4v_layout", "glm4v_norm", "glm4v_pos_embed"}),

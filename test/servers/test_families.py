@@ -52,7 +52,7 @@ class TestServers(ServerTestCase):
         for media in ([[image[:600]], []], [[b""], []], [[], [clip[:900]]], [[], [b""]]):
             replies = [server.post("/generate", answers.request(kind, *media)) for server in (stock, patched)]
             self.assertFalse(replies[0].ok)
-            self.assertEqual(replies[1].status_code, replies[0].status_code)
+            self.assertEqual(replies[1].status_code, 400)
 
         huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]], "pixel_values": [[0.0]]}
         memory = patched.processes()[0].memory_info().rss

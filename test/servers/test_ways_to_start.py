@@ -50,6 +50,11 @@ try:
     engine.generate(input_ids=[1, 2, 3], image_data=[huge])
 except ValueError as error:
     print("REFUSED", error)
+try:
+    odd = huge | {"image_grid_thw": [[1, 3, 3]]}
+    engine.generate(prompt="<|vision_start|><|image_pad|><|vision_end|>", image_data=[odd])
+except ValueError as error:
+    print("CHECKED", error)
 bodies = json.load(sys.stdin)
 replies = {name: engine.generate(prompt=body.pop("text"), **body) for name, body in bodies.items()}
 print("REPLIES", json.dumps(replies))
@@ -108,6 +113,7 @@ class TestWaysToStart(ServerTestCase):
         )
         self.assertIn("REPLIES", done.stdout, done.stderr[-3000:])
         self.assertRegex(done.stdout, "REFUSED .*the limit is")
+        self.assertRegex(done.stdout, "CHECKED .*(grid|data) must be a tensor")
         replies = json.loads(done.stdout.partition("REPLIES")[2].splitlines()[0])
         self.assert_agree(
             {k: answers.logprobs(v) for k, v in replies.items()}, stock_answers_for(FAMILY), "on"

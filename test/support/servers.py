@@ -75,7 +75,7 @@ def expected_patches(family, setting="on"):
     """Those that the HTTP process uses, and those that the scheduler uses."""
     tower = family.removesuffix("_moe")
     prefix = "glm" if family == "glm4v" else "qwen"
-    http = {f"{prefix}_{name}" for name in ("mrope", "media", "video_stream", "pixels")} | {
+    http = {f"{prefix}_{name}" for name in ("mrope", "media", "video_stream", "pixels", "checks")} | {
         "grid_limit",
         "disconnects",
         "media_cache",

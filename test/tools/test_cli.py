@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import unittest
 
@@ -41,12 +42,17 @@ class TestStatus(unittest.TestCase):
 
 class TestVerify(unittest.TestCase):
     def test_every_patch_is_checked(self):
-        done = cli("verify", setting="on,+triton")
+        done = cli("verify", setting="on,+triton,+fixes")
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
-        self.assertIn(f"{len(PATCHES)} patches agree with stock", done.stdout, done.stderr)
+        fixes = sum(patch.kind == "fix" for patch in PATCHES)
+        self.assertIn(f"{len(PATCHES) - fixes} patches agree with stock", done.stdout, done.stderr)
+        idle = importlib.metadata.version("sglang").startswith("0.")  # it refuses no long video
+        self.assertIn(f"{fixes - idle} fixes give the right result", done.stdout, done.stderr)
 
     def test_on_a_pretend_h100(self):
-        done = run_python("-m", "sglang_vl_fastpath", "verify", setting="on,+triton", env=pretending("h100"))
+        done = run_python(
+            "-m", "sglang_vl_fastpath", "verify", setting="on,+triton,+fixes", env=pretending("h100")
+        )
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertNotIn("cannot run here", done.stderr)
         self.assertRegex(done.stderr, "checking qwen3_vl video as H.264")

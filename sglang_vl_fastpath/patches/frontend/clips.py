@@ -13,6 +13,7 @@ from sglang_vl_fastpath.media.frames import Decode, Stream, copy_frame
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.fixes import long_videos
 
 
 def is_reader(video: object) -> TypeGuard[upstream.Reader]:
@@ -44,7 +45,7 @@ class Clip:
     def __init__(self, reader: upstream.Reader, patch: AppliedPatch) -> None:
         # A copy, since stock closes the reader when its request is cancelled.
         self._reader = copy.copy(reader)
-        self._is_limited = patch.traits["limits_decoded_bytes"]
+        self._patch, self._is_limited, self._is_long = patch, patch.traits["limits_decoded_bytes"], False
 
     def dry_reader(self) -> upstream.Reader:
         """A reader that notes which frames stock asks for, and gives it their shape without any data."""
@@ -56,6 +57,8 @@ class Clip:
         self, out: torch.Tensor, transform: Callable[[list[torch.Tensor]], torch.Tensor], batch: int = 1
     ) -> torch.Tensor:
         """Decode the noted frames, and write the `transform` of each `batch` to their places in `out`."""
+        if self._is_long:
+            long_videos.check_resized(out.nbytes)
         stream, target = iter(self._stream), out.numpy()
         while some := dict(islice(stream, batch)):
             job.raise_if_cancelled()
@@ -64,11 +67,12 @@ class Clip:
         return out
 
     def _note(self, indices: list[int]) -> torch.Tensor:
-        if self._is_limited:  # the limit is on the whole clip
-            cast(upstream.LimitedReader, self._reader)._check_batch_size(len(indices))
         decoders = self._reader._num_decode_threads
         if decoders <= 0:
             decoders = min(os.cpu_count() or 8, 16)  # as many as stock, so each decodes the same frames
+        if self._is_limited:
+            reader = cast(upstream.LimitedReader, self._reader)
+            self._is_long = long_videos.check_frames(self._patch, reader, len(indices), decoders)
         self._is_shared_out = min(decoders, len(indices)) > 1
         self._stream = Stream(self._open, indices, decoders)
         sample = self._stream.sample

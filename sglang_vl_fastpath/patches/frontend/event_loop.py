@@ -55,7 +55,7 @@ async def process_mm_data_async(site: Site, self: upstream.Processor, *args: obj
             site.patch.step_aside("this processor was not built for SGLang's Python server with the patch on")
         return await stock()
     workers: Workers = getattr(self, _WORKERS)
-    cached = partial(with_cache, site.patch.sibling("media_cache"), self, request, stock, workers.discard)
+    cached = partial(with_cache, site.patch.sibling("media_cache"), self, request, stock)
     if (
         not request.video_data
     ):  # images stay where stock runs them: on our thread they would queue behind a video

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +25,23 @@ _UNCOUNTED_CLIPS = 2  # at once, if they are not admitted, or held whole. Stock 
 _MOST_PIXELS_A_RESIZE = 16 << 20
 
 
+class Recipe(NamedTuple):
+    """Takes the place of stock's function, with the same arguments."""
+
+    prepare: Callable[..., Prepared]
+    interpolation: InterpolationMode
+
+
 async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: object) -> object:
     if job.is_stand_in(vr):
         return vr, {}  # without metadata, stock would give the request's other videos different options
-    claim = job.current().claim
+    claim, recipe = job.current().claim, job.current().recipe
     if not is_reader(vr) or (on_gpu(vr) and claim is None):
         return await site.original(vr, *args, **kwargs)
 
     def stock(reader: upstream.Reader) -> Prepared:
+        if recipe:
+            return recipe.prepare(reader, *args, **kwargs)
         return asyncio.run(site.original(reader, *args, **kwargs))  # it is async in name only
 
     if claim and on_gpu(vr):  # all video work on the GPU shares the processor's thread
@@ -39,7 +49,8 @@ async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwa
     work, at_once = functools.partial(stock, vr), _UNCOUNTED_CLIPS
     if (streaming := site.patch.sibling("qwen_video_stream")) and can_stream(vr):
         streaming.ran()
-        work = functools.partial(_stream, stock, Clip(vr, streaming))
+        interpolation = recipe.interpolation if recipe else InterpolationMode.BILINEAR
+        work = functools.partial(_stream, stock, Clip(vr, streaming), interpolation)
         at_once = claim.workers.decodes_at_once if claim else at_once
     return await asyncio.wrap_future(_pool(at_once).submit(copy_context().run, work))
 
@@ -50,7 +61,9 @@ def _pool(size: int) -> Executor:
     return ThreadPoolExecutor(size, thread_name_prefix="fastpath-video")
 
 
-def _stream(stock: Callable[[upstream.Reader], Prepared], clip: Clip) -> Prepared:
+def _stream(
+    stock: Callable[[upstream.Reader], Prepared], clip: Clip, interpolation: InterpolationMode
+) -> Prepared:
     planned, metadata = stock(clip.dry_reader())
     count, channels, height, width = planned.shape
 
@@ -58,9 +71,9 @@ def _stream(stock: Callable[[upstream.Reader], Prepared], clip: Clip) -> Prepare
         planes = np.empty((len(frames), channels, *frames[0].shape[:2]), np.uint8)
         for target, frame in zip(planes, frames):
             copy_frame(target, frame.numpy().transpose(2, 0, 1))
-        return resize(torch.from_numpy(planes), [height, width], interpolation=InterpolationMode.BILINEAR)
+        return resize(torch.from_numpy(planes), [height, width], interpolation=interpolation)
 
     # Each step of this float resize wakes every OpenMP thread, so more threads get more frames at a time.
     batch = max(min(torch.get_num_threads() // 2, _MOST_PIXELS_A_RESIZE // clip.frame_pixels), 1)
-    out = allocate((count, height, width, channels), planned.dtype).permute(0, 3, 1, 2)
+    out = allocate((count, height, width, channels), torch.uint8).permute(0, 3, 1, 2)
     return clip.fill(out, transform, batch), metadata

@@ -1,7 +1,15 @@
 from sglang_vl_fastpath.patcher.records import Patch, module_of
 from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, ProcessorFamily
 from sglang_vl_fastpath.patches.frontend.cache.record import MEDIA_CACHE
-from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, MANAGER, TRANSPORT, adapter, inside, protocols
+from sglang_vl_fastpath.patches.naming import (
+    BASE_PROCESSOR,
+    LOAD_IMAGE,
+    MANAGER,
+    TRANSPORT,
+    adapter,
+    inside,
+    protocols,
+)
 
 _BASE_MODULE = module_of(BASE_PROCESSOR)
 _MIXIN = "sglang.srt.multimodal.multimodal_processor_mixin:MultimodalProcessorMixin"
@@ -11,7 +19,7 @@ _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
 _CHOICE = "sglang.srt.managers.multimodal_processor:get_mm_processor"
 _MEDIA = tuple(f"{family.prefix}_media" for family in PROCESSORS)
 _STREAM_READS = protocols("Decoding", "Reader")
-_STREAM_TRAITS = {"limits_decoded_bytes": protocols("LimitedReader")}
+_STREAM_TRAITS = {"limits_decoded_bytes": protocols("LimitedReader", "DecodingBudget")}
 
 
 def _here(name: str) -> str:
@@ -69,6 +77,30 @@ def _media(family: ProcessorFamily) -> Patch:
         ),
         traits={"media_thread_pools": protocols("ThreadSetup", "ThreadPools"), "cuda_pool_per_call": ()},
         subject=processor,
+    )
+
+
+def _checks(family: ProcessorFamily) -> Patch:
+    processor = family.processor
+    return Patch(
+        f"{family.prefix}_checks",
+        "exact",
+        family.models,
+        why="On some bad input stock answers 500, or its scheduler stops.",
+        retire_when="stock answers all malformed media and placeholders with a 400",
+        module=family.module,
+        wraps={
+            f"{processor}.process_mm_data_async": _here("checks.adapters:process_mm_data_async"),
+            f"{processor}.process_and_combine_mm_data": _here("checks.adapters:process_and_combine_mm_data"),
+            f"{processor}.compute_mrope_positions": adapter(f"fixes.fallback_positions:{family.prefix}"),
+            LOAD_IMAGE: _here("checks.adapters:load_image"),
+            **family.check_wraps,
+        },
+        # The fixes change what it is given, and read what it returns.
+        relies_on=(f"{processor}.process_mm_data_async", f"{processor}.compute_mrope_positions"),
+        reads=protocols(f"Checked@{processor}", "Output", "Item", "Loaded", "Request", "Positions", "Kinds"),
+        traits=family.check_traits,
+        needs=(f"{family.prefix}_media",),
     )
 
 
@@ -159,6 +191,7 @@ FRONTEND_PATCHES = (
         needs=_MEDIA,
     ),
     MEDIA_CACHE,
+    *map(_checks, PROCESSORS),
     Patch(
         "qwen_video_stream",
         "exact",

@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 
 import torch
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.admission import Admission, Lane, Release, held_bytes, memory_limit
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
@@ -20,6 +21,7 @@ _SHARE_OF_MEMORY = 4  # videos in preparation may hold a quarter
 _USUAL_FPS = 2
 _USUAL_CLIP_PIXELS = 64 << 20
 _USUAL_QWEN2_TOTAL_PIXELS = 90 << 20
+_USUAL_QWEN3_TOTAL_PIXELS = 113 << 20
 
 
 class Workers:
@@ -56,27 +58,35 @@ class Workers:
         return await self._executor.run(function)
 
     def discard(self, result: object) -> None:
-        """Give back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
-        # A step returns a tuple, which may have a list of items, and the whole preparation an Output.
-        parts = result if isinstance(result, tuple) else [cast(upstream.Output, result).mm_items]
-        kind = load(upstream.Items).MultimodalDataItem
-        for item in (
-            item for part in parts if isinstance(part, list) for item in part if isinstance(item, kind)
-        ):
-            for value in (item.feature, item.precomputed_embeddings):
-                if isinstance(value, load(upstream.CudaIpc).CudaIpcTensorTransportProxy):
-                    cast(upstream.IpcPool, self._owner.cudaipc_mmfeature_pool).cancel_proxy(value)
+        discard(self._owner, result)
 
     def _held_bytes(self, video: upstream.Reader) -> int:
         processor, config = getattr(self._owner._processor, "video_processor", None), self._owner.video_config
         most = max(_USUAL_CLIP_PIXELS, (getattr(processor, "size", None) or {}).get("longest_edge") or 0)
         if type(processor).__name__ == "Qwen2VLVideoProcessor":  # its own limit is for one frame
             most = 2 * config.get("total_pixels", _USUAL_QWEN2_TOTAL_PIXELS)
+        if (
+            (call := job.current().call)
+            and call.is_for("Qwen3VLProcessor")
+            and call.patch.sibling("qwen3_video_size")
+        ):
+            most = 2 * config.get("total_pixels", _USUAL_QWEN3_TOTAL_PIXELS)
         shape = getattr(video._decoder, "metadata", None)
         if not (shape and shape.height and shape.width and video.avg_fps):
             return held_bytes(most, 1, 1, most)
         frames = config.get("nframes") or len(video) / video.avg_fps * config.get("fps", _USUAL_FPS)
         return held_bytes(min(max(frames, 4), len(video)), shape.height, shape.width, most)
+
+
+def discard(owner: upstream.Processor, result: object) -> None:
+    """Give back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
+    # A step returns a tuple, which may have a list of items, and the whole preparation an Output.
+    parts = result if isinstance(result, tuple) else [cast(upstream.Output, result).mm_items]
+    kind = load(upstream.Items).MultimodalDataItem
+    for item in (item for part in parts if isinstance(part, list) for item in part if isinstance(item, kind)):
+        for value in (item.feature, item.precomputed_embeddings):
+            if isinstance(value, load(upstream.CudaIpc).CudaIpcTensorTransportProxy):
+                cast(upstream.IpcPool, owner.cudaipc_mmfeature_pool).cancel_proxy(value)
 
 
 def _pass_the_context(executor: object, method: str) -> None:

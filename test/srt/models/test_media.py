@@ -87,7 +87,12 @@ class TestMedia(TestCase):
             with parts.setting(side), contextlib.closing(parts.Processor(family, **options)) as processor:
                 outcomes[side] = [outcome(processor.prepared, *request) for request in requests]
                 calls = {p.name.partition("_")[2]: p.calls for p in sglang_vl_fastpath.status() if p.calls}
-            assert_identical(outcomes[side], outcomes["off"])
+            # Where stock would answer 500, the checks give a 400.
+            expected = [
+                ValueError if isinstance(stock, type) and ours is ValueError else stock
+                for stock, ours in zip(outcomes["off"], outcomes[side])
+            ]
+            assert_identical(outcomes[side], expected)
         return outcomes["off"], calls
 
     def assert_all_served(self, outcomes):
@@ -161,6 +166,11 @@ class TestMedia(TestCase):
         requests = [([image], []) for image in odd_images()] + [([], [clip]) for clip in odd_clips()]
         outcomes, _ = self.compare(family, [*requests, ([images()["jpeg"]], [clips()["gif"]])])
         self.assertIn(ValueError, outcomes)
+        with parts.setting("on"), contextlib.closing(parts.Processor(family)) as processor:
+            ours = [outcome(processor.prepared, *request) for request in requests]
+        self.assertEqual(
+            [one for one in ours if isinstance(one, type) and not issubclass(one, ValueError)], []
+        )
         self.assert_all_served(outcomes[-1:])
 
     @parameterized.expand(

@@ -18,7 +18,12 @@ from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
 
-caches: "weakref.WeakKeyDictionary[object, Cache]" = weakref.WeakKeyDictionary()  # by processor
+_CACHE = "fastpath_cache"  # on a processor, and so on the shallow copies that some adapters make of it
+caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+
+
+def cache_of(owner: object) -> Cache | None:
+    return getattr(owner, _CACHE, None)
 
 
 def give_a_cache(patch: AppliedPatch, owner: upstream.Placement) -> None:
@@ -27,7 +32,8 @@ def give_a_cache(patch: AppliedPatch, owner: upstream.Placement) -> None:
         return
     workers = load(upstream.Context).get_serving().tokenizer_worker_num
     try:
-        caches[owner] = Cache(Store(budget(shutil.disk_usage(SHM).total, memory_limit()), workers))
+        caches.add(cache := Cache(Store(budget(shutil.disk_usage(SHM).total, memory_limit()), workers)))
+        setattr(owner, _CACHE, cache)
     except OSError as error:
         patch.warn(f"{SHM} cannot be written to ({error.strerror})")
 
@@ -46,12 +52,13 @@ def _uncovered(owner: upstream.Caching) -> str | None:
 
 def clear(site: Site, self: upstream.Caching) -> None:
     site.original(self)
-    if cache := caches.get(self):
+    if cache := cache_of(self):
         cache.clear()
 
 
 def shutdown(site: Site, self: upstream.Caching) -> None:
-    if cache := caches.pop(self, None):  # first, or stock's shutdown would clear the other workers' too
+    if cache := vars(self).pop(_CACHE, None):  # first, or stock would clear the other workers' too
+        caches.discard(cache)
         cache.store.close()
     site.original(self)
 

@@ -1,13 +1,19 @@
 from sglang_vl_fastpath.media.cache.budget import why_off
 from sglang_vl_fastpath.patcher.records import Patch
 from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN
-from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, MANAGER, TRANSPORT, adapter, inside, protocols
+from sglang_vl_fastpath.patches.naming import (
+    BASE_PROCESSOR,
+    LOAD_IMAGE,
+    LOAD_VIDEO,
+    MANAGER,
+    TRANSPORT,
+    adapter,
+    inside,
+    protocols,
+)
 
 _ARTIFACTS = "sglang.srt.multimodal.media_artifacts.base"
 _MIXIN = f"{_ARTIFACTS}:MediaArtifactCacheMixin"
-# Each is followed to its definition, which is in another module in each release line.
-_LOAD_IMAGE = f"{_ARTIFACTS}:load_image"
-_LOAD_VIDEO = "sglang.srt.disaggregation.encoder.preprocessor:load_video"
 
 
 def _here(name: str) -> str:
@@ -26,8 +32,8 @@ MEDIA_CACHE = Patch(
     retire_when="stock keeps prepared images and video by default, and sends them without a copy",
     module=MANAGER,
     replaces={
-        _LOAD_IMAGE: _here("loading:load_image"),
-        _LOAD_VIDEO: _here("loading:load_video"),
+        LOAD_IMAGE: _here("loading:load_image"),
+        LOAD_VIDEO: _here("loading:load_video"),
         f"{BASE_PROCESSOR}.process_mm_data": _here("processing:process_mm_data"),
         f"{BASE_PROCESSOR}.process_and_combine_mm_data_async": _here("processing:combine"),
         f"{_MIXIN}.prepare_media_artifacts_without_cache": _here("artifacts:prepare"),
@@ -57,11 +63,16 @@ MEDIA_CACHE = Patch(
         f"{QWEN.module}:QwenVLImagePreprocessArtifact",
         f"{GLM.processor}.process_mm_data_async",
         "transformers.processing_utils:ProcessorMixin.__call__",
+        # What makes up an item's identity
+        *inside(
+            "sglang.srt.managers.mm_schedule",
+            *(f"MultimodalDataItem.{name}" for name in ("set_pad_value", "set_hash")),
+        ),
         # The receiver maps a segment copy-on-write, and removes only the name that it was given.
         f"{TRANSPORT}:ShmPointerMMData",
     ),
     reads=protocols(
-        *("Caching", "Artifacts", "Identities", "Stopping", "Loaded", "Request", "Item", "IdentifiedItem"),
+        *("Caching", "Artifacts", "Identities", "Stopping", "Loaded", "Request", "Item"),
         *("Context", "Environment", "Flags"),
     ),
     traits={"budgets_media_bytes": protocols("MediaBudget")},

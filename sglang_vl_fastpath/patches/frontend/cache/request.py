@@ -13,28 +13,28 @@ from sglang_vl_fastpath.media.cache.visit import Visit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.cache.lifetime import caches
+from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
 from sglang_vl_fastpath.patches.frontend.cache.plan import Plan, Unfinished, in_force
+from sglang_vl_fastpath.patches.frontend.workers import discard
 
-_IDENTITY = ("hash", "identity", "pad_value", "pad_values")
+_IDENTITY = ("hash", "identity", "pad_value", "pad_values")  # SGLang 0.5.22 has only two of them
 
 
 async def with_cache(
     patch: AppliedPatch | None,
-    owner: upstream.Placement,
+    owner: upstream.Processor,
     request: upstream.Request,
     prepare: Callable[[], Awaitable[upstream.Output]],
-    discard: Callable[[upstream.Output], None],
 ) -> upstream.Output:
-    if patch is None or owner not in caches:
+    if patch is None or (cache := cache_of(owner)) is None:
         return await prepare()
-    plan = Plan(patch, Visit(caches[owner], _scope(patch, cast(upstream.Caching, owner), request)), request)
+    plan = Plan(patch, Visit(cache, _scope(patch, cast(upstream.Caching, owner), request)), request)
     with job.continued(plan=plan), contextlib.closing(plan.visit):
         output = await prepare()
         try:
             await _finish(plan)
         except BaseException:
-            discard(output)
+            discard(owner, output)
             raise
         return output
 
@@ -105,7 +105,7 @@ def _identified(plan: Plan, twin: upstream.Item, keys: tuple[str, ...]) -> Entry
     twin.set_pad_value()
     twin.feature = None
     parts = tuple(plan.visit.found[key].part(key) for key in keys)
-    return Entry(feature, parts, {name: getattr(twin, name) for name in _IDENTITY})
+    return Entry(feature, parts, {name: getattr(twin, name) for name in _IDENTITY if hasattr(twin, name)})
 
 
 def _complete(item: upstream.Item, entry: Entry) -> None:

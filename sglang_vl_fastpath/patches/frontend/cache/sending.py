@@ -30,6 +30,6 @@ def wrap(
         for one in (value if isinstance(value, list | tuple) else [value])
         if isinstance(one, torch.Tensor)
     ]
-    for cache in list(caches.values()):
+    for cache in list(caches):
         cache.store.make_room(sum(one.nbytes + mmap.PAGESIZE for one in tensors if one.is_cpu))
     return site.original(value, precomputed_hash, *args, **options)

@@ -1,0 +1,38 @@
+"""Runs a part of one of `verify`'s checks under the user's setting."""
+
+import contextlib
+from collections.abc import Iterator
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.testing import parts
+
+
+class Patched:
+    """`with patched():` runs a block under the user's setting, and notes which patches it used."""
+
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+        self.used: set[str] = set()
+        self.reasons: dict[str, str] = {}  # for which each patch last left a call to stock
+        self.raised = False
+
+    def selects(self, name: str) -> bool:
+        return name not in switched_off(self.setting, PATCHES)
+
+    @contextlib.contextmanager
+    def __call__(self, *switches: str, fix: str | None = None) -> Iterator[None]:
+        """Every fix but `fix` is off, since a fix is meant to differ from stock."""
+        others = [f"-{patch.name}" for patch in PATCHES if patch.kind == "fix" and patch.name != fix]
+        with parts.setting(",".join([self.setting, *switches, *others])):
+            try:
+                yield
+            except Exception:
+                self.raised = True
+                raise
+            finally:
+                self.used |= parts.used()
+                for record in PATCHES:
+                    if (patch := sglang_vl_fastpath._engine.applied(record.name)) and patch.left_to_stock:
+                        self.reasons[record.name] = list(patch.left_to_stock)[-1]

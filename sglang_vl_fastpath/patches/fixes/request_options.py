@@ -1,0 +1,133 @@
+"""A request's own limits on its media, which stock ignores in silence. They can only lower the server's."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision.transforms.functional import InterpolationMode, resize
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from sglang_vl_fastpath.media import job
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.frontend.clips import is_reader
+
+_KEYS = {"image": ("max_pixels",), "video": ("fps", "max_frames", "max_pixels")}
+_FIELDS = {"image": "images_config", "video": "video_config"}
+_QWEN_LIMITS = {"fps": 2.0, "max_frames": 768, "max_pixels": 768 * 28 * 28}  # unless the server sets others
+_QWEN_MIN_PIXELS = 128 * 28 * 28
+_GLM_PIXELS_A_TOKEN = 28 * 28
+
+
+def gather(call: Call, request: upstream.Request) -> None:
+    """Write each item's options into the item, where caches and GLM's own code see them."""
+    is_glm = call.is_for("Glm4vProcessor")
+    for kind, some in call.media.items():
+        shared, call.options[kind] = _for_all(request, kind), []
+        for place, given in enumerate(some):
+            own = _picked(_own(given), kind)
+            options = {} if call.owner._is_preprocessed_input(given) else shared | own
+            known = own.keys() - {"max_pixels"} if is_glm else set()  # stock follows these
+            if options.keys() - known and call.patch.corrects("request_options"):
+                _check(options)
+                some[place] = _with_options(
+                    given, kind, _for_glm(options) if is_glm and kind == "video" else options
+                )
+            else:
+                options = {}
+            call.options[kind].append(options)
+    if any(call.options["image"]):
+        call.take_the_general_way()
+
+
+def pass_to_each_prompt(site: Site, self: upstream.Request, i: int) -> object:
+    """Stock loses these when it splits a batch, or a request for several samples."""
+    one = site.original(self, i)
+    for name in _FIELDS.values():
+        if getattr(one, name, None) is None and getattr(self, name, None):
+            setattr(one, name, getattr(self, name))
+    return one
+
+
+def lowered(config: Mapping[str, Any], options: Mapping[str, Any], video: object) -> Mapping[str, Any]:
+    """Qwen's settings for one video."""
+    if not options or not is_reader(video):
+        return config
+    limits = {key: min(value, config.get(key, _QWEN_LIMITS[key])) for key, value in options.items()}
+    if "max_pixels" in limits:
+        limits["min_pixels"] = min(limits["max_pixels"], config.get("min_pixels", _QWEN_MIN_PIXELS))
+    if "nframes" in config:  # which stock does not take together with a rate
+        by_rate = max(len(video) / video.avg_fps * options["fps"], 2) if "fps" in options else math.inf
+        limits["nframes"] = int(min(config["nframes"], by_rate, options.get("max_frames", math.inf))) // 2 * 2
+        limits.pop("fps", None)
+    return {**config, **limits}
+
+
+def shrink_images(call: Call, loaded: upstream.Loaded) -> None:
+    """As qwen-vl-utils does. The processor leaves the result as it is, unless it is below its own minimum."""
+    pixels = call.processor.image_processor
+    factor = pixels.patch_size * pixels.merge_size
+    for place, (image, options) in enumerate(zip(loaded.images or (), call.options["image"])):
+        if options and isinstance(image, Image.Image | torch.Tensor):
+            height, width = (
+                image.shape[-2:] if isinstance(image, torch.Tensor) else (image.height, image.width)
+            )
+            size = smart_resize(height, width, factor, 1, options["max_pixels"])
+            if size == smart_resize(height, width, factor, 1, sys.maxsize):
+                continue
+            is_known = job.is_stand_in(image)
+            loaded.images[place] = (
+                job.stand_in(*size) if is_known else resize(image, size, InterpolationMode.BICUBIC)
+            )
+
+
+def _for_all(request: upstream.Request, kind: str) -> dict[str, Any]:
+    general = _mapping(getattr(request, "mm_processor_kwargs", None))
+    sources = (general, general.get(f"{kind}s_kwargs"), getattr(request, _FIELDS[kind], None))
+    return {key: value for source in sources for key, value in _picked(_mapping(source), kind).items()}
+
+
+def _own(given: object) -> Mapping[str, Any]:
+    if isinstance(given, dict):
+        return {**_mapping(given.get("preprocess_kwargs")), **given}
+    return _mapping(getattr(given, "preprocess_kwargs", None))
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _picked(source: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    return {key: source[key] for key in _KEYS[kind] if source.get(key) is not None}
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        least = 2 if key == "max_frames" else 0 if key == "fps" else 1
+        if type(value) not in (int, float) or not (0 < value < 1 << 62 and value >= least):
+            raise ValueError(
+                f"{key} must be a positive number{', from 2 on' * (least == 2)}, and not {value!r:.40}."
+            )
+
+
+def _for_glm(options: Mapping[str, Any]) -> dict[str, Any]:
+    """GLM's processor lowers its limits itself, and counts a frame's size in tokens."""
+    if "max_pixels" not in options:
+        return dict(options)
+    return {**options, "max_tokens_per_frame": max(int(options["max_pixels"]) // _GLM_PIXELS_A_TOKEN, 1)}
+
+
+def _with_options(given: Any, kind: str, options: Mapping[str, Any]) -> object:
+    if dataclasses.is_dataclass(given) and not isinstance(given, type):
+        return dataclasses.replace(given, preprocess_kwargs={**_own(given), **options})
+    own = {key: value for key, value in _own(given).items() if key not in ("url", "preprocess_kwargs")}
+    url = given.get("url") if isinstance(given, dict) else given
+    return getattr(load(upstream.MediaTypes), f"{kind.title()}Data")(
+        url, preprocess_kwargs=own | dict(options)
+    )

@@ -1,0 +1,85 @@
+"""Finds what is wrong with a request on which stock has raised something other than ValueError.
+
+Asking only afterwards keeps every request that stock serves as it is.
+"""
+
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.frontend.checks.items import grid_fault
+
+_VIDEO_DECODERS = (
+    "torchcodec",
+    "decord",
+    "sglang.srt.utils.video_decoder",
+    "sglang_vl_fastpath.media.frames",
+)
+_MOST_DETAIL = 200
+
+
+def cause_of(error: Exception, call: Call) -> str | None:
+    """None if the fault may be the server's."""
+    chain = list(_chain(error))
+    if any(map(_is_the_servers, chain)):
+        return None
+    detail = f"{type(chain[-1]).__name__}: {chain[-1]}".partition("\n")[0][:_MOST_DETAIL]
+    if call.preprocessed:
+        grids = (one[key] for one in call.preprocessed for key in one if str(key).endswith("_grid_thw"))
+        faults = (grid_fault(grid, call.processor.image_processor.merge_size) for grid in grids)
+        return next(
+            filter(None, faults),
+            f"The preprocessed input is incomplete or does not fit the prompt ({detail}).",
+        )
+    modules = [
+        frame.f_globals.get("__name__", "")
+        for one in chain
+        for frame, _ in traceback.walk_tb(one.__traceback__)
+    ]
+    if any(module.startswith(_VIDEO_DECODERS) for module in modules):
+        return (
+            "The video cannot be decoded. It may be damaged, change its resolution midway, "
+            f"or lack the key frames that seeking needs. Encode it again ({detail})."
+        )
+    if any(module.startswith("PIL.") for module in modules):
+        return f"The image cannot be decoded ({detail})."
+    return _not_a_file(call, detail) or _miscounted(call)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_the_servers(error: BaseException) -> bool:
+    is_the_cards = isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error)
+        for words in ("CUDA", "HIP error", "out of memory", "Failed to create", "libtorchcodec")
+    )
+    return is_the_cards or isinstance(error, MemoryError | ImportError)
+
+
+def _not_a_file(call: Call, detail: str) -> str | None:
+    for kind, some in call.media.items():
+        for place, one in enumerate(some):
+            if not isinstance(getattr(one, "url", one), str | bytes):
+                return f"This model cannot read {kind} {place}, which is a {type(one).__name__} ({detail})."
+    return None
+
+
+def _miscounted(call: Call) -> str | None:
+    for kind, some in call.media.items():
+        if (pads := call.pads_in_the_prompt(kind)) != len(some):
+            return (
+                f"The prompt has {pads} {call.pad(kind)} for {len(some)} {kind}(s). "
+                "It needs exactly one for each, and none in the text itself."
+            )
+    marks = call.processor.tokenizer.decode(call.prompt) if isinstance(call.prompt, list) else call.prompt
+    for kind, (start, end) in WHOLE_PROCESSORS[type(call.processor).__name__].marks.items():
+        if marks.count(start + call.pad(kind) + end) != len(call.media[kind]):
+            return f"Each {call.pad(kind)} in the prompt must stand between {start} and {end}."
+    return None

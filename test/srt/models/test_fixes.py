@@ -1,0 +1,311 @@
+"""Each fix against the model makers' own code, and against stock where a request lacks its fault."""
+
+import os
+import re
+import tempfile
+from array import array
+from itertools import product
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from parameterized import parameterized
+from PIL import Image, ImageDraw
+
+from sglang_vl_fastpath.patcher import applied
+from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+from sglang_vl_fastpath.testing.parts import grids
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
+from support import TestCase, needs_sglang, outcome
+from support.faults import process, serving
+
+FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
+QWENS = TOWERS[:3]
+IMAGE = encode_image(picture(640, 480), "PNG")
+
+
+def png(image):
+    return encode_image(image, "PNG")
+
+
+def features(result):
+    """Without the identities, which for Qwen3-VL's images also depend on the file's bytes."""
+    return [(item["feature"], item["offsets"]) for item in result["items"]], result["positions"]
+
+
+def black_text():
+    image = Image.new("RGBA", (200, 90))
+    ImageDraw.Draw(image).text((10, 10), "Total: 42", fill="black", font_size=30)
+    return image
+
+
+def makers():
+    os.environ["FORCE_QWENVL_VIDEO_READER"] = "torchcodec"
+    from qwen_vl_utils import vision_process
+
+    return vision_process
+
+
+def is_old_line():
+    from sglang.srt.utils.video_decoder import VideoDecoderWrapper
+
+    return not hasattr(VideoDecoderWrapper, "_check_batch_size")
+
+
+class FixTestCase(TestCase):
+    def stock(self, family, *request, options=None, **fields):
+        with serving(family, "off", **options or {}) as processor:
+            return outcome(processor.prepared, *request, **fields)
+
+    def fixed(self, fix, family, *request, options=None, **fields):
+        """The same on a miss, on a hit and without the media cache."""
+        results = []
+        for setting, times in ((f"exact,+{fix}", 2), (f"exact,+{fix},-media_cache", 1)):
+            with serving(family, setting, **options or {}) as processor:
+                results += [processor.prepared(*request, **fields) for _ in range(times)]
+                self.assertIn(fix, parts.used())
+        assert_identical(results[1:], results[:2])
+        return results[0]
+
+    def makers_video(self, family, clip, **options):
+        """Frames, metadata and the sampled rate, by qwen-vl-utils."""
+        if isinstance(clip, bytes):
+            file = Path(self.enterContext(tempfile.TemporaryDirectory()), "clip.mp4")
+            file.write_bytes(clip)
+        given = {"video": str(file) if isinstance(clip, bytes) else clip, **options}
+        (frames, metadata), rate = makers().fetch_video(given, FAMILIES[family].patch_size, True, True)
+        return frames, metadata, rate
+
+    def grid_of(self, family, frames):
+        side = FAMILIES[family].patch_size
+        return [[len(frames) // 2, frames.shape[2] // side, frames.shape[3] // side]]
+
+    def text_of(self, family, result):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(parts.checkpoint(family, False)).decode(result["input_ids"])
+
+
+@needs_sglang
+class TestImages(FixTestCase):
+    @parameterized.expand([*product(QWENS, ["RGBA"]), ("qwen2_vl", "LA"), ("qwen3_vl", "P")])
+    def test_clear_background(self, family, mode):
+        image = black_text().convert(mode)
+        on_white = makers().to_rgb(image.convert("RGBA"))
+        expected = self.stock(family, [png(on_white)])
+        assert_identical(features(self.fixed("clear_background", family, [png(image)])), features(expected))
+        self.assertEqual(len(self.stock(family, [png(image)])["items"][0]["feature"].unique(dim=0)), 1)
+
+    @parameterized.expand([*product(TOWERS, ["PNG"]), ("qwen3_vl", "TIFF")])
+    def test_deep_grey(self, family, format):
+        ramp = np.arange(1 << 16, dtype=np.uint16).reshape(256, 256)
+        expected = self.stock(family, [png(Image.fromarray((ramp >> 8).astype(np.uint8)))])
+        deep = encode_image(Image.fromarray(ramp), format)
+        assert_identical(features(self.fixed("deep_grey", family, [deep])), features(expected))
+
+    @parameterized.expand(TOWERS)
+    def test_a_requests_own_max_pixels(self, family):
+        side = FAMILIES[family].patch_size
+        small = makers().fetch_image({"image": picture(640, 480), "max_pixels": 100000}, side)
+        result = self.fixed("request_options", family, [IMAGE], images_config={"max_pixels": 100000})
+        assert_identical(
+            result["items"][0]["feature"], self.stock(family, [png(small)])["items"][0]["feature"]
+        )
+        self.assertEqual(grids(result), [[1, 16, 22]] if side == 16 else [[1, 18, 26]])
+
+    @parameterized.expand(TOWERS[1:])
+    def test_a_request_cannot_raise_the_servers_limits(self, family):
+        size = {"size": {"shortest_edge": 3136, "longest_edge": 70000}}
+        options = {"mm_process_config": {"image": size, "video": {"fps": 1, "max_frames": 4}}}
+        request = [IMAGE], [mp4_clip(224, 112, 40, fps=5)]
+        more = {"max_pixels": 10**9, "fps": 30, "max_frames": 500}
+        result = self.fixed(
+            "request_options", family, *request, options=options, images_config=more, video_config=more
+        )
+        self.assertEqual(grids(result), grids(self.stock(family, *request, options=options)))
+
+    @parameterized.expand([("x",), (0,), (-1,), (float("nan"),), (True,), ([1],)])
+    def test_an_option_that_is_no_positive_number(self, value):
+        with serving("qwen3_vl", "on,+fixes") as processor, self.assertRaisesRegex(ValueError, "max_pixels"):
+            processor.prepared([IMAGE], images_config={"max_pixels": value})
+
+
+@needs_sglang
+class TestVideos(FixTestCase):
+    @parameterized.expand([(80, 10), (45, 30)])
+    def test_video_time(self, frames, fps):
+        clip = mp4_clip(96, 64, frames, fps)
+        sampled, _, rate = self.makers_video("qwen2_5_vl", clip)
+
+        def time_ids(result):
+            [(first, last)] = result["items"][0]["offsets"]
+            times = result["positions"][0][0, first : last + 1]
+            return (times - times[0]).unique().tolist()
+
+        expected = [int(step * 2 / rate * 2) for step in range(len(sampled) // 2)]
+        self.assertEqual(time_ids(self.fixed("video_time", "qwen2_5_vl", [], [clip])), expected)
+        if frames == 80:
+            self.assertEqual(expected, list(range(0, 16, 2)))
+            self.assertEqual(time_ids(self.stock("qwen2_5_vl", [], [clip])), [0, 1])
+
+    @parameterized.expand(product(TOWERS[1:], ({"fps": 1}, {"max_frames": 4})))
+    def test_a_requests_own_sampling(self, family, option):
+        clip = mp4_clip(96, 64, 40, fps=10)
+        [[steps, _, _]] = grids(self.fixed("request_options", family, [], [clip], video_config=option))
+        self.assertEqual((steps, len(self.makers_video("qwen3_vl", clip, **option)[0])), (2, 4))
+
+    def test_each_video_keeps_its_own_options(self):
+        from sglang.srt.managers.io_struct import VideoData
+
+        url = data_url(mp4_clip(96, 64, 40, fps=10), "video/mp4")
+        videos = [url, VideoData(url, preprocess_kwargs={"fps": 1})]
+        result = self.fixed("request_options", "qwen3_vl", [], videos)
+        self.assertEqual([steps for steps, _, _ in grids(result)], [4, 2])
+
+    def test_qwen3_video_size(self):
+        clip = mp4_clip(1280, 720, 4, fps=2)
+        frames, _, _ = self.makers_video("qwen3_vl", clip)
+        result = self.fixed("qwen3_video_size", "qwen3_vl", [], [clip])
+        self.assertEqual((grids(result), self.grid_of("qwen3_vl", frames)), ([[2, 40, 72]],) * 2)
+        self.assertEqual(grids(self.stock("qwen3_vl", [], [clip])), [[2, 36, 64]])
+        with serving("qwen3_vl", "off") as processor:
+            pixels = processor.sglang._processor.video_processor
+            made = pixels(frames, do_resize=False, do_sample_frames=False, return_tensors="pt")
+        difference = (result["items"][0]["feature"].float() - made["pixel_values_videos"]).abs()
+        # The older line has only a bilinear resize.
+        self.assertLess(difference.mean() if is_old_line() else difference.max(), 0.01)
+
+    @parameterized.expand(product(QWENS[1:], (False, True)))
+    def test_thin_videos(self, family, is_upright):
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        size = (1400, 30)[:: -1 if is_upright else 1]
+        request, options = (
+            ([], [mp4_clip(*size, 4, fps=2)]),
+            {"mm_process_config": {"video": {"max_pixels": 25088}}},
+        )
+        self.assertIs(self.stock(family, *request, options=options), RuntimeError)
+        [[_, height, width]] = grids(self.fixed("thin_videos", family, *request, options=options))
+        if family == "qwen2_5_vl":
+            self.assertEqual((14 * height, 14 * width), smart_resize(*size[::-1], 28, 3136, 25088))
+            self.assertEqual(sorted((14 * height, 14 * width)), [28, 1064])
+
+    @parameterized.expand(["images", "array", "tensor", "urls"])
+    def test_frame_lists(self, form):
+        images = [picture(96, 64, seed) for seed in range(8)]
+        stacked = np.stack(images)
+        video = {"images": images, "array": stacked, "tensor": torch.from_numpy(stacked)}.get(form)
+        video = [data_url(png(image)) for image in images] if video is None else video
+        result = self.fixed("frame_lists", "qwen3_vl", [], [video])
+        self.assertEqual(grids(result), [[4, 20, 28]])
+        times = re.findall(r"<([\d.]+) seconds>", self.text_of("qwen3_vl", result))
+        self.assertEqual(times, ["0.2", "1.2", "2.2", "3.2"])
+        self.assertEqual(self.makers_video("qwen3_vl", images)[1]["fps"], 2)
+
+    @parameterized.expand(TOWERS[1:])
+    def test_long_videos(self, family):
+        """The limit is lowered to five frames, so that a short clip stands for 108 seconds of 1080p."""
+        config = {"max_tokens_per_frame": 16} if family == "glm4v" else {"max_pixels": 12544}
+        request, options = ([], [mp4_clip(640, 480, 16, fps=2)]), {"mm_process_config": {"video": config}}
+        unlimited = self.stock(family, *request, options=options)
+        if is_old_line():  # it has no such limit
+            with serving(family, "exact,+long_videos", **options) as processor:
+                return assert_identical(processor.prepared(*request), unlimited)
+        limit = "sglang.srt.multimodal.media_budget.MAX_DECODED_BYTES"
+        with mock.patch(limit, 640 * 480 * 3 * 5), mock.patch("os.cpu_count", return_value=2):
+            self.assertTrue(issubclass(self.stock(family, *request, options=options), ValueError))
+            assert_identical(self.fixed("long_videos", family, *request, options=options), unlimited)
+            with self.assertRaises(ValueError):  # at their full size, the frames are too large to hold
+                self.fixed("long_videos", family, *request)
+            with mock.patch("sglang_vl_fastpath.patches.fixes.long_videos.MOST_FRAMES", 8):
+                self.assertRaises(ValueError, self.fixed, "long_videos", family, *request, options=options)
+
+
+@needs_sglang
+class TestPrompts(FixTestCase):
+    @parameterized.expand(product(QWENS[1:], ("image", "video")))
+    def test_the_image_tag_as_text(self, family, kind):
+        media = ([IMAGE], []) if kind == "image" else ([], [mp4_clip(96, 64, 4, fps=2)])
+        prompt = FAMILIES[family].prompt(*map(len, media))
+        result = self.fixed("image_tag", family, *media, f"{prompt} <image> is a tag")
+        expected = self.stock(family, *media, f"{prompt} <imagX> is a tag")
+        self.assertEqual(self.text_of(family, result), self.text_of(family, expected).replace("X>", "e>"))
+        assert_identical(features(result), features(expected))
+
+    @parameterized.expand(QWENS[1:])
+    def test_the_image_tag_stays_a_placeholder_where_the_counts_need_it(self, family):
+        with serving(family, "exact,+fixes") as processor:
+            result = processor.prepared([IMAGE], text="Look: <image> What is this?")
+        assert_identical(result, self.stock(family, [IMAGE]))
+
+    @parameterized.expand(product(TOWERS, ((2, 0), (0, 1), (1, 1))))
+    def test_expanded_ids(self, family, counts):
+        media = [IMAGE, png(picture(260, 300))][: counts[0]], [mp4_clip(96, 64, 8, fps=2)] * counts[1]
+        expected = self.stock(family, *media)
+        ids = expected["input_ids"]
+        assert_identical(self.fixed("expanded_ids", family, *media, ids), expected)
+        place = expected["items"][0]["offsets"][0][0]
+        with self.assertRaisesRegex(ValueError, "media tokens"):
+            self.fixed("expanded_ids", family, *media, ids[:place] + ids[place + 1 :])
+
+    @parameterized.expand(product(TOWERS[1:], ((0, 0, 1, 0), (1, 0, 2, 0), (0, 0, 0, 1), (1, 0, 1, 1))))
+    def test_dropped_media(self, family, counts):
+        prompt = FAMILIES[family].prompt(*counts[:2])
+        media = [IMAGE] * counts[2], [mp4_clip(96, 64, 4, fps=2)] * counts[3]
+        with serving(family, "exact,+dropped_media") as processor:
+            self.assertRaisesRegex(ValueError, "placeholder", processor.prepared, *media, prompt)
+
+    @parameterized.expand(product(TOWERS, ((2, 0), (1, 1), (0, 2))))
+    def test_fallback_positions(self, family, counts):
+        media = [IMAGE, png(picture(260, 300))][: counts[0]], [mp4_clip(96, 64, 32, fps=2)] * counts[1]
+        with serving(family, "exact,+fallback_positions") as processor:
+            output = process(processor, processor.family.prompt(*counts), *media)
+            padded = array("q", output.input_ids)  # as the scheduler has them
+            for first, last in (span for item in output.mm_items for span in item.offsets):
+                padded[first : last + 1] = array("q", [1_000_001] * (last + 1 - first))
+            for ids in (output.input_ids, padded):
+                found = processor.sglang.compute_mrope_positions(ids, output.mm_items)
+                assert_identical(found[0], output.mrope_positions)
+                self.assertEqual(int(found[1]), int(output.mrope_position_delta))
+
+
+@needs_sglang
+class TestAllFixes(FixTestCase):
+    @parameterized.expand(FAMILIES)
+    def test_a_request_without_a_fault_gets_stocks_result(self, family):
+        images = [IMAGE, encode_image(picture(300, 200)), png(picture(90, 70).convert("RGBA"))]
+        images += [png(picture(90, 70).convert(mode)) for mode in ("L", "P", "1")]
+        # Every video of Qwen2.5-VL and Qwen3-VL has a fault.
+        videos = [mp4_clip(96, 64, 12, fps=3)] * (family in ("qwen2_vl", "glm4v"))
+        with serving(family, "exact,+fixes") as processor:
+            result = processor.prepared(images, videos)
+            self.assertEqual(parts.used() & FIXES, set())
+        assert_identical(result, self.stock(family, images, videos))
+
+    def test_a_fault_is_logged_once_while_its_fix_is_off(self):
+        clear = png(black_text())
+        with (
+            mock.patch.object(applied, "_reported", set()),
+            serving("qwen2_5_vl", "exact") as processor,
+            self.assertLogs("sglang_vl_fastpath") as logs,
+        ):
+            results = [processor.prepared([image]) for image in (clear, png(black_text().rotate(5)))]
+        self.assertEqual(sum("+clear_background or +fixes" in line for line in logs.output), 1)
+        self.assertEqual(sum("met a fault" in line for line in logs.output), 1)
+        assert_identical(results[0], self.stock("qwen2_5_vl", [clear]))
+
+    @parameterized.expand([("qwen3_vl", 0), ("qwen2_5_vl", 0), ("qwen2_5_vl", 64)])
+    def test_a_fixed_result_shares_no_entry_with_stocks(self, family, sglangs_cache):
+        """One processor, and so one media cache, serves with the fix and without it."""
+        import sglang_vl_fastpath
+
+        with serving(family, "exact", mm_preprocess_cache_size_mb=sglangs_cache) as processor:
+            [before] = processor.prepared([png(black_text())])["items"]
+            sglang_vl_fastpath.apply("exact,+fixes")
+            [after] = processor.prepared([png(black_text())])["items"]
+        self.assertFalse(torch.equal(before["feature"], after["feature"]))
+        self.assertNotEqual(before["pad_value"], after["pad_value"])

@@ -1,0 +1,64 @@
+"""Media with the faults that people have reported, and a request's whole way into the model."""
+
+import asyncio
+import contextlib
+import functools
+import io
+
+import av
+import numpy as np
+
+from sglang_vl_fastpath.testing import parts, path
+from sglang_vl_fastpath.testing.samples import picture
+
+
+def _h264(width, height, frames, format, first_pts=0, **options):
+    file = io.BytesIO()
+    scene = np.asarray(picture(2 * width, height))
+    with av.open(file, "w", format=format) as container:
+        stream = container.add_stream("libx264", rate=10, options={"preset": "veryfast", **options})
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        for index in range(frames):
+            frame = av.VideoFrame.from_ndarray(scene[:, index : index + width].copy(), "rgb24")
+            frame.pts = first_pts + index
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+@functools.cache
+def clip_that_changes_resolution():
+    return _h264(128, 96, 30, "mpegts", bf="0") + _h264(192, 128, 30, "mpegts", first_pts=30, bf="0")
+
+
+@functools.cache
+def intra_refresh_clip():
+    return _h264(320, 240, 200, "mp4", **{"x264-params": "intra-refresh=1:keyint=30"})
+
+
+@contextlib.contextmanager
+def serving(family, setting, **options):
+    parts.start_ranks()
+    with parts.setting(setting), contextlib.closing(parts.Processor(family, **options)) as processor:
+        yield processor
+
+
+def process(processor, *request, **fields):
+    return asyncio.run(asyncio.wait_for(processor.process(*request, **fields), 60))
+
+
+def scheduler_for(processor):
+    """A function that does with the processor's output what the scheduler does before the language model."""
+    from sglang.srt.managers import mm_schedule
+
+    model = path.build_model(processor)
+
+    def embed(output):
+        mm_schedule.init_mm_embedding_cache(0)
+        if not output.mm_items:
+            return None
+        ids, inputs = path.deliver(processor, output)
+        assert inputs.mrope_positions.shape == (3, len(ids))
+        return path.embed(model, (ids, inputs, 0, len(ids)))
+
+    return embed
