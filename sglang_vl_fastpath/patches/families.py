@@ -28,6 +28,7 @@ class ProcessorFamily(NamedTuple):
     marks: Mapping[str, tuple[str, str]] = MappingProxyType({})
     # What its `_checks` patch wraps and asks beyond the usual
     check_wraps: Mapping[str, str] = MappingProxyType({})
+    check_reads: tuple[str, ...] = ()
     check_traits: Mapping[str, tuple[str, ...]] = MappingProxyType({})
 
     @property
@@ -44,6 +45,7 @@ class TowerFamily(NamedTuple):
     tower_class: str
     block_class: str
     has_rms_norm: bool
+    model_types: tuple[str, ...]  # as a checkpoint's configuration has them
     # What its patches take over beyond the usual, and what else its layout relies on
     layout: tuple[str, ...] = ()
     norm: tuple[str, ...] = ()
@@ -82,6 +84,7 @@ QWEN = ProcessorFamily(
             "fixes.image_tag:load_despite_the_tag"
         ),
     },
+    check_reads=("QwenVideo", "QwenSizes"),
     check_traits={"sizes_qwen3_video": protocols("Qwen3Video")},
 )
 GLM = ProcessorFamily(
@@ -95,6 +98,12 @@ GLM = ProcessorFamily(
     image_processor="transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
     video_processors=("transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor",),
     video_wraps={},
+    check_wraps={
+        "sglang.srt.multimodal.processors.glm4v:_resize_frames_to_max_tokens": adapter(
+            "fixes.request_options:cap_glm_frames"
+        )
+    },
+    check_reads=("GlmFrames",),
     marks={kind: (f"<|begin_of_{kind}|>", f"<|end_of_{kind}|>") for kind in ("image", "video")},
 )
 PROCESSORS = (QWEN, GLM)
@@ -113,6 +122,7 @@ TOWERS = {
             "Qwen2VLForConditionalGeneration",
             "Qwen2VisionTransformer",
             "Qwen2VisionBlock",
+            model_types=("qwen2_vl",),
             has_rms_norm=False,
             layout=(f"{_UTILS}:compute_cu_seqlens_from_grid_numpy",),
             relies_on=("sglang.srt.models.qwen2_vl:Qwen2VisionRotaryEmbedding",),
@@ -123,6 +133,7 @@ TOWERS = {
             "Qwen2_5_VLForConditionalGeneration",
             "Qwen2_5_VisionTransformer",
             "Qwen2_5_VisionBlock",
+            model_types=("qwen2_5_vl",),
             has_rms_norm=True,
             layout=(
                 *_COORDINATES,
@@ -138,6 +149,7 @@ TOWERS = {
             "Qwen3VLForConditionalGeneration",
             "Qwen3VLMoeVisionModel",
             "Qwen3_VisionBlock",
+            model_types=("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
             has_rms_norm=False,
             layout=_COORDINATES,
             pos_embed=(
@@ -159,6 +171,7 @@ TOWERS = {
             "Glm4vForConditionalGeneration",
             "Glm4vVisionModel",
             "Glm4vVisionBlock",
+            model_types=("glm4v", "glm4v_moe"),
             has_rms_norm=True,
             norm=("sglang.srt.models.glm4v:Glm4vRMSNorm.forward",),
             pos_embed=("sglang.srt.models.glm4v:Glm4vVisionEmbeddings.forward",),
@@ -166,3 +179,13 @@ TOWERS = {
         ),
     )
 }
+
+
+def tower_of(model_type: str) -> TowerFamily | None:
+    return next((family for family in TOWERS.values() if model_type in family.model_types), None)
+
+
+def serves(models: str, model_type: str) -> bool:
+    """Whether a patch's `models`, which are those of some towers or begin with "all", include this type."""
+    family = tower_of(model_type)
+    return models.startswith("all ") or (family is not None and family.models in models)

@@ -89,6 +89,18 @@ class Environment(Protocol):
     envs: Flags
 
 
+@defined_in(f"{_SRT}.runtime_context")
+class Observing(Protocol):
+    def get_observability(self) -> Any: ...
+
+
+@defined_in()
+class Server(Protocol):
+    """The main object of a process."""
+
+    model_config: Any
+
+
 # A request and its media
 
 
@@ -356,6 +368,16 @@ class Checked(Protocol):
     def _is_preprocessed_input(self, data: object) -> bool: ...
 
 
+@defined_in(f"{_SRT}.multimodal.processors.qwen_vl")
+class QwenSizes(Protocol):
+    smart_resize: Callable[..., tuple[int, int]]
+
+
+@defined_in(f"{_SRT}.multimodal.processors.glm4v")
+class GlmFrames(Protocol):
+    def _resize_frames_to_max_tokens(self, frames: torch.Tensor, max_tokens_per_frame: int) -> object: ...
+
+
 @defined_in(f"{_SRT}.managers.io_struct")
 class MediaTypes(Protocol):
     ImageData: type
@@ -412,7 +434,7 @@ class Items(Protocol):
 
 @defined_in(f"{_SRT}.managers.mm_schedule")
 class Schedule(Protocol):
-    embedding_cache: object
+    embedding_cache: Any
     MultiModalStaticCache: Callable[[int], object]
 
     def _get_chunked_prefill_embedding(

@@ -1,19 +1,21 @@
 """Stock answers as if media that has no placeholder had not been sent."""
 
+from collections.abc import Mapping, Sized
+from typing import Any
+
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.checks.call import Call
 
 
-def check(call: Call, output: upstream.Output) -> None:
+def check(call: Call, output: upstream.Output, request: Any) -> None:
+    if request.audio_data and call.patch.corrects("dropped_media"):
+        raise ValueError("The request has audio, and this model has no placeholder for that.")
     for kind, given in call.media.items():
-        items = [item for item in output.mm_items if item.modality.name.lower() == kind]
-        placed = sum(_placed(item, kind) for item in items)
+        items = [item for item in output.mm_items if item.modality.name.lower() == kind and item.offsets]
+        placed = sum(_count(item.model_specific_data, kind) or 1 for item in items)
         # One preprocessed item may hold several images, or media of the other kind.
-        sent = (
-            sum(map(_held, items, [kind] * len(items)))
-            if call.preprocessed
-            else sum(one is not None for one in given)
-        )
+        sent = sum(one is not None and not call.owner._is_preprocessed_input(one) for one in given)
+        sent += sum(_count(one, kind) for one in call.preprocessed)
         if placed < sent and call.patch.corrects("dropped_media"):
             raise ValueError(
                 f"The request has {sent} {kind}(s), and its prompt has a placeholder for {placed}. "
@@ -21,10 +23,6 @@ def check(call: Call, output: upstream.Output) -> None:
             )
 
 
-def _held(item: upstream.Item, kind: str) -> int:
-    grid = item.model_specific_data.get(f"{kind}_grid_thw")
-    return 1 if grid is None else len(grid)
-
-
-def _placed(item: upstream.Item, kind: str) -> int:
-    return _held(item, kind) if item.offsets else 0
+def _count(data: Mapping[str, Any], kind: str) -> int:
+    grid = data.get(f"{kind}_grid_thw")
+    return len(grid) if isinstance(grid, Sized) else 0

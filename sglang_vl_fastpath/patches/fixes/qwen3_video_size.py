@@ -1,5 +1,6 @@
 """Stock sizes Qwen3-VL's frames for Qwen2-VL's patches, and transformers then resizes them again."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,9 +27,8 @@ def prepare(call: Call, arguments: dict[str, Any]) -> Recipe | None:
     arguments["image_factor"] = factor = pixels.patch_size * pixels.merge_size
     limits = {name: tokens * factor**2 for name, tokens in _TOKENS_A_FRAME.items()}
     if not call.patch.traits["sizes_qwen3_video"]:  # stock's function then gives the right size, bilinearly
-        arguments["video_config"] = (
-            limits | {"total_pixels": _TOKENS_A_CLIP * factor**2} | arguments["video_config"]
-        )
+        total = min(_TOKENS_A_CLIP * factor**2, float(os.environ.get("VIDEO_MAX_PIXELS", "inf")))
+        arguments["video_config"] = limits | {"total_pixels": total} | arguments["video_config"]
         return None
     arguments["video_config"] = limits | arguments["video_config"]
     return Recipe(load(upstream.Qwen3Video).preprocess_qwen3_vl_video_sync, InterpolationMode.BICUBIC)

@@ -6,16 +6,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms.functional import InterpolationMode, resize
+from torchvision.transforms.functional import InterpolationMode, resize, to_pil_image
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.frontend.checks.call import Call, current
 from sglang_vl_fastpath.patches.frontend.clips import is_reader
 
 _KEYS = {"image": ("max_pixels",), "video": ("fps", "max_frames", "max_pixels")}
@@ -23,27 +24,45 @@ _FIELDS = {"image": "images_config", "video": "video_config"}
 _QWEN_LIMITS = {"fps": 2.0, "max_frames": 768, "max_pixels": 768 * 28 * 28}  # unless the server sets others
 _QWEN_MIN_PIXELS = 128 * 28 * 28
 _GLM_PIXELS_A_TOKEN = 28 * 28
+_GLM_CAP = "max_tokens_per_frame"
 
 
 def gather(call: Call, request: upstream.Request) -> None:
     """Write each item's options into the item, where caches and GLM's own code see them."""
     is_glm = call.is_for("Glm4vProcessor")
     for kind, some in call.media.items():
-        shared, call.options[kind] = _for_all(request, kind), []
+        for_all, call.options[kind] = _for_all(request, kind), []
         for place, given in enumerate(some):
+            shared = {key: _of_one(value, place, len(some)) for key, value in for_all.items()}
             own = _picked(_own(given), kind)
             options = {} if call.owner._is_preprocessed_input(given) else shared | own
             known = own.keys() - {"max_pixels"} if is_glm else set()  # stock follows these
             if options.keys() - known and call.patch.corrects("request_options"):
                 _check(options)
-                some[place] = _with_options(
-                    given, kind, _for_glm(options) if is_glm and kind == "video" else options
-                )
+                cap = _glm_cap(call, given, options) if is_glm and kind == "video" else {}
+                some[place] = _with_options(given, kind, options | cap)
             else:
                 options = {}
             call.options[kind].append(options)
-    if any(call.options["image"]):
-        call.take_the_general_way()
+    if any(call.options["image"]) and call.goes_image_by_image:
+        _leave_the_short_way(call)
+
+
+def _leave_the_short_way(call: Call) -> None:
+    """That way has no step at which to resize. It reads the prompt more freely, which we keep."""
+    tokens = call.owner.mm_tokens
+    if isinstance(call.prompt, str):
+        text, count = tokens.image_token_regex.subn(tokens.image_token, call.prompt)
+        call.prompt = text if count == len(call.media["image"]) else call.prompt
+    call.take_the_general_way()
+
+
+def cap_glm_frames(site: Site, frames: torch.Tensor, max_tokens_per_frame: int) -> object:
+    """GLM's code rounds a frame's sides under any cap, so one that does not bind must not reach it."""
+    is_ours = (call := current()) is not None and max_tokens_per_frame in call.frame_caps
+    if is_ours and frames.shape[1] * frames.shape[2] <= max_tokens_per_frame * _GLM_PIXELS_A_TOKEN:
+        return frames
+    return site.original(frames, max_tokens_per_frame)
 
 
 def pass_to_each_prompt(site: Site, self: upstream.Request, i: int) -> object:
@@ -116,16 +135,27 @@ def _check(options: Mapping[str, Any]) -> None:
             )
 
 
-def _for_glm(options: Mapping[str, Any]) -> dict[str, Any]:
+def _of_one(value: object, place: int, count: int) -> object:
+    """qwen-vl-utils gives `fps` as a list, with one value for each video."""
+    return value[place] if isinstance(value, list) and len(value) == count else value
+
+
+def _glm_cap(call: Call, given: object, options: Mapping[str, Any]) -> dict[str, int]:
     """GLM's processor lowers its limits itself, and counts a frame's size in tokens."""
     if "max_pixels" not in options:
-        return dict(options)
-    return {**options, "max_tokens_per_frame": max(int(options["max_pixels"]) // _GLM_PIXELS_A_TOKEN, 1)}
+        return {}
+    cap = max(int(options["max_pixels"]) // _GLM_PIXELS_A_TOKEN, 1)
+    own = _own(given).get(_GLM_CAP)
+    if own is None and call.owner.video_config.get(_GLM_CAP) is None:
+        call.frame_caps.add(cap)
+    return {} if isinstance(own, int | float) and own <= cap else {_GLM_CAP: cap}
 
 
 def _with_options(given: Any, kind: str, options: Mapping[str, Any]) -> object:
     if dataclasses.is_dataclass(given) and not isinstance(given, type):
         return dataclasses.replace(given, preprocess_kwargs={**_own(given), **options})
+    if isinstance(given, torch.Tensor | np.ndarray) and kind == "image":
+        given = to_pil_image(given)  # which SGLang's loader takes
     own = {key: value for key, value in _own(given).items() if key not in ("url", "preprocess_kwargs")}
     url = given.get("url") if isinstance(given, dict) else given
     return getattr(load(upstream.MediaTypes), f"{kind.title()}Data")(

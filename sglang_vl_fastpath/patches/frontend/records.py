@@ -98,7 +98,16 @@ def _checks(family: ProcessorFamily) -> Patch:
         },
         # The fixes change what it is given, and read what it returns.
         relies_on=(f"{processor}.process_mm_data_async", f"{processor}.compute_mrope_positions"),
-        reads=protocols(f"Checked@{processor}", "Output", "Item", "Loaded", "Request", "Positions", "Kinds"),
+        reads=protocols(
+            f"Checked@{processor}",
+            "Output",
+            "Item",
+            "Loaded",
+            "Request",
+            "Positions",
+            "Kinds",
+            *family.check_reads,
+        ),
         traits=family.check_traits,
         needs=(f"{family.prefix}_media",),
     )

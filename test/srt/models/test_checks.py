@@ -95,6 +95,28 @@ class TestReports(TestCase):
         with serving(family, "on") as processor:
             self.assert_refused(processor, "video cannot be decoded", *request)
 
+    def test_values_with_which_the_scheduler_would_index_past_a_table(self):
+        with serving("qwen2_5_vl", "on") as processor:
+            far = {"mrope_positions": [[0, 1, 10**9]] * 3, "mrope_position_delta": [0]}
+            for cause, own in (
+                ("positions", far),
+                ("positions", {"mrope_positions": [[0, 1, 2]] * 3, "mrope_position_delta": [10**9]}),
+                ("padded ids", {"padded_input_ids": [5, 6, "x"]}),
+            ):
+                self.assert_refused(processor, cause, [5, 6, 7], [{"format": "processor_output", **own}])
+            ids = processor.sglang._tokenizer.encode(processor.family.prompt(1))
+            for wrong in (-1, 2**40):
+                self.assert_refused(processor, "token ids", [wrong, *ids], [IMAGE])
+
+    def test_a_lack_of_memory_in_the_decoder_is_not_blamed_on_the_video(self):
+        error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        with (
+            serving("glm4v", "on") as processor,
+            mock.patch("torchcodec.decoders.VideoDecoder.get_frames_at", side_effect=error),
+            self.assertRaises(RuntimeError),
+        ):
+            processor.prepared([], [CLIP])
+
     @parameterized.expand([(MemoryError(),), (RuntimeError("CUDA error"),), (KeyError("a bug"),)])
     def test_the_servers_own_faults_are_not_blamed_on_the_client(self, error):
         with (

@@ -1,5 +1,6 @@
 """Each fix against the model makers' own code, and against stock where a request lacks its fault."""
 
+import asyncio
 import os
 import re
 import tempfile
@@ -128,7 +129,17 @@ class TestImages(FixTestCase):
         )
         self.assertEqual(grids(result), grids(self.stock(family, *request, options=options)))
 
-    @parameterized.expand([("x",), (0,), (-1,), (float("nan"),), (True,), ([1],)])
+    def test_options_keep_what_qwen3s_short_way_accepts(self):
+        limit = {"images_config": {"max_pixels": 100000}}
+        pixels = torch.from_numpy(np.array(picture(640, 480))).permute(2, 0, 1)
+        with serving("qwen3_vl", "exact,+fixes") as processor:
+            expected = features(processor.prepared([IMAGE], **limit))
+            tagged = processor.prepared([IMAGE], text="Look: <image> What is this?", **limit)
+            assert_identical(
+                [features(tagged), features(processor.prepared([pixels], **limit))], [expected] * 2
+            )
+
+    @parameterized.expand([("x",), (0,), (-1,), (float("nan"),), (True,), ([1, 2],)])
     def test_an_option_that_is_no_positive_number(self, value):
         with serving("qwen3_vl", "on,+fixes") as processor, self.assertRaisesRegex(ValueError, "max_pixels"):
             processor.prepared([IMAGE], images_config={"max_pixels": value})
@@ -158,6 +169,41 @@ class TestVideos(FixTestCase):
         [[steps, _, _]] = grids(self.fixed("request_options", family, [], [clip], video_config=option))
         self.assertEqual((steps, len(self.makers_video("qwen3_vl", clip, **option)[0])), (2, 4))
 
+    def test_a_limit_that_does_not_bind_changes_nothing_for_glm(self):
+        url = data_url(mp4_clip(176, 176, 8, fps=2), "video/mp4")
+        videos = [url, {"url": url, "max_tokens_per_frame": 16}]
+        loose = self.fixed("request_options", "glm4v", [], videos, video_config={"max_pixels": 10**7})
+        assert_identical(loose, self.stock("glm4v", [], videos))
+        tight = self.fixed("request_options", "glm4v", [], [url], video_config={"max_pixels": 20000})
+        self.assertEqual(grids(tight), [[4, 8, 8]])
+
+    def test_a_time_lapse_stays_within_the_models_positions(self):
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
+        def lapse(frames):
+            first, *rest = (picture(56, 56, seed) for seed in range(frames))
+            return [encode_image(first, "GIF", save_all=True, append_images=rest, duration=600_000)]
+
+        config = {"video": {"max_frames": 8}}
+        with serving("qwen2_5_vl", "exact,+video_time", mm_process_config=config) as processor:
+            self.assertRaisesRegex(ValueError, "positions", processor.prepared, [], lapse(240))
+            request = GenerateReqInput(video_data=lapse(40), sampling_params={"max_new_tokens": None})
+            output = asyncio.run(
+                processor.sglang.process_mm_data_async(
+                    image_data=None, input_text=processor.family.prompt(0, 1), request_obj=request
+                )
+            )
+        last = len(output.input_ids) + output.mrope_position_delta + request.sampling_params["max_new_tokens"]
+        self.assertEqual(last, 65536)
+
+    def test_the_operators_limit_on_a_clips_pixels_holds(self):
+        limit = "sglang.srt.multimodal.qwen_vl_media_processing.VIDEO_TOTAL_PIXELS"
+        with mock.patch.dict(os.environ, VIDEO_MAX_PIXELS="500000"), mock.patch(limit, 500000):
+            [[t, h, w]] = grids(
+                self.fixed("qwen3_video_size", "qwen3_vl", [], [mp4_clip(640, 480, 8, fps=2)])
+            )
+        self.assertLess(t * h * w * 16 * 16, 600000)
+
     def test_each_video_keeps_its_own_options(self):
         from sglang.srt.managers.io_struct import VideoData
 
@@ -165,6 +211,8 @@ class TestVideos(FixTestCase):
         videos = [url, VideoData(url, preprocess_kwargs={"fps": 1})]
         result = self.fixed("request_options", "qwen3_vl", [], videos)
         self.assertEqual([steps for steps, _, _ in grids(result)], [4, 2])
+        as_a_list = self.fixed("request_options", "qwen3_vl", [], [url, url], video_config={"fps": [2, 1]})
+        assert_identical(as_a_list, result)
 
     def test_qwen3_video_size(self):
         clip = mp4_clip(1280, 720, 4, fps=2)
@@ -258,6 +306,14 @@ class TestPrompts(FixTestCase):
         media = [IMAGE] * counts[2], [mp4_clip(96, 64, 4, fps=2)] * counts[3]
         with serving(family, "exact,+dropped_media") as processor:
             self.assertRaisesRegex(ValueError, "placeholder", processor.prepared, *media, prompt)
+
+    def test_dropped_preprocessed_media(self):
+        item = {"pixel_values": torch.zeros(4, 1176), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+        with (
+            serving("qwen2_vl", "exact,+dropped_media") as processor,
+            self.assertRaisesRegex(ValueError, "for 0"),
+        ):
+            processor.prepared([{"format": "processor_output", **item}], text="hello")
 
     @parameterized.expand(product(TOWERS, ((2, 0), (1, 1), (0, 2))))
     def test_fallback_positions(self, family, counts):

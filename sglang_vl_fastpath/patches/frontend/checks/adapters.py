@@ -20,7 +20,7 @@ from sglang_vl_fastpath.patches.fixes import (
     request_options,
     video_time,
 )
-from sglang_vl_fastpath.patches.frontend.checks import items
+from sglang_vl_fastpath.patches.frontend.checks import items, prompt
 from sglang_vl_fastpath.patches.frontend.checks.call import Call, current
 from sglang_vl_fastpath.patches.frontend.checks.diagnosis import cause_of
 from sglang_vl_fastpath.patches.frontend.workers import discard
@@ -52,8 +52,9 @@ async def process_mm_data_async(site: Site, self: upstream.Processor, *args: obj
             raise
     try:
         items.check(call, output)
+        prompt.check(call, output, request)
         expanded_ids.check(call, output)
-        dropped_media.check(call, output)
+        dropped_media.check(call, output, request)
     except ValueError:
         discard(self, output)
         raise

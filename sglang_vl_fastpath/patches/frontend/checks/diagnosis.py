@@ -3,6 +3,7 @@
 Asking only afterwards keeps every request that stock serves as it is.
 """
 
+import errno
 import traceback
 from collections.abc import Iterator
 
@@ -19,6 +20,11 @@ _VIDEO_DECODERS = (
     "sglang_vl_fastpath.media.frames",
 )
 _MOST_DETAIL = 200
+_SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
+_WORDS_OF_THE_SERVERS = (
+    *("CUDA", "HIP error", "Failed to create", "libtorchcodec"),
+    *("out of memory", "allocate memory", "start new thread"),
+)
 
 
 def cause_of(error: Exception, call: Call) -> str | None:
@@ -46,7 +52,7 @@ def cause_of(error: Exception, call: Call) -> str | None:
         )
     if any(module.startswith("PIL.") for module in modules):
         return f"The image cannot be decoded ({detail})."
-    return _not_a_file(call, detail) or _miscounted(call)
+    return _bad_ids(call) or _not_a_file(call, detail) or _miscounted(call)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -56,11 +62,18 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_the_servers(error: BaseException) -> bool:
-    is_the_cards = isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error)
-        for words in ("CUDA", "HIP error", "out of memory", "Failed to create", "libtorchcodec")
+    return (
+        isinstance(error, MemoryError | ImportError | torch.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno in _SHORTAGES)
+        or any(words in str(error) for words in _WORDS_OF_THE_SERVERS)
     )
-    return is_the_cards or isinstance(error, MemoryError | ImportError)
+
+
+def _bad_ids(call: Call) -> str | None:
+    size = call.owner.hf_config.get_text_config().vocab_size
+    if isinstance(call.prompt, list) and not all(type(one) is int and 0 <= one < size for one in call.prompt):
+        return f"The prompt's token ids must be whole numbers from 0 to {size - 1}."
+    return None
 
 
 def _not_a_file(call: Call, detail: str) -> str | None:

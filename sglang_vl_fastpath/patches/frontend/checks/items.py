@@ -1,4 +1,4 @@
-"""Checks a processor's result for what would raise in the scheduler, and so stop the server."""
+"""Checks a processor's items for what would raise in the scheduler, and so stop the server."""
 
 from typing import Any
 
@@ -12,8 +12,11 @@ def check(call: Call, output: upstream.Output) -> None:
     for item in output.mm_items:
         if fault := _item_fault(call, item):
             raise ValueError(fault)
-    if call.preprocessed and (fault := _prompt_fault(output)):
-        raise ValueError(fault)
+    forms = {(item.modality, item.precomputed_embeddings is None) for item in output.mm_items}
+    if len(forms) > len(dict(forms)):
+        raise ValueError(
+            "A request's images, or its videos, must be all pixels or all precomputed embeddings."
+        )
 
 
 def grid_fault(grid: object, merge: int) -> str | None:
@@ -62,20 +65,6 @@ def _embedding_fault(call: Call, embedding: object, tokens: int) -> str | None:
         return f"A precomputed embedding must be a tensor with rows of {width}, and not {_name(embedding)}."
     if (rows := torch.Size(shape[:-1]).numel()) < tokens:
         return f"The precomputed embedding has {rows} rows for the prompt's {tokens} media tokens."
-    return None
-
-
-def _prompt_fault(output: upstream.Output) -> str | None:
-    """Preprocessed input may bring its own offsets, positions and padded ids."""
-    length, end = len(output.input_ids), 0
-    for first, last in sorted(span for item in output.mm_items for span in map(tuple, item.offsets or ())):
-        if not end <= first <= last < length:
-            return f"The offsets {(first, last)} overlap others or lie outside the prompt's {length} tokens."
-        end = last + 1
-    if output.mrope_positions.shape != (3, length) or output.mrope_position_delta.numel() != 1:
-        return f"The positions have the shape {list(output.mrope_positions.shape)} for {length} tokens."
-    if output.padded_input_ids is not None and len(output.padded_input_ids) != length:
-        return f"There are {len(output.padded_input_ids)} padded ids for a prompt of {length} tokens."
     return None
 
 
