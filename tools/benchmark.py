@@ -3,9 +3,11 @@
 import argparse
 import importlib.util
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"  # each side sets its own
@@ -13,7 +15,7 @@ os.environ["SGLANG_VL_FASTPATH"] = "off"  # each side sets its own
 try:
     import torch
 
-    from bench import ops, report, sides, workloads
+    from bench import folder, ops, report, sides, workloads
     from bench.results import Results
     from sglang_vl_fastpath.testing.families import FAMILIES
     from sglang_vl_fastpath.testing.parts import checkpoint
@@ -31,11 +33,39 @@ def at_least(smallest: int) -> Callable[[str], int]:
     return number
 
 
+def positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def output_file(text: str) -> Path:
+    """Checked now, and not after the run."""
+    file = Path(text)
+    if file.is_dir():
+        raise argparse.ArgumentTypeError(f"{file} is a folder, and a file's name is needed")
+    if not file.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {file.parent}")
+    if not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{file} cannot be written to")
+    return file
+
+
+def chart_file(text: str) -> Path:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if (Path(text).suffix[1:].lower() or "png") not in FigureCanvasBase.get_supported_filetypes():
+        raise argparse.ArgumentTypeError(f"a chart cannot be saved as {text}. Use .png, .svg or .pdf")
+    return output_file(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     outputs = argparse.ArgumentParser(add_help=False)
-    outputs.add_argument("--json", type=Path, metavar="FILE", help="write the results with every sample")
-    outputs.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
-    outputs.add_argument("--chart", type=Path, metavar="FILE", help="draw the gains, as .png or .svg")
+    outputs.add_argument(
+        "--json", type=output_file, metavar="FILE", help="write the results with every sample"
+    )
+    outputs.add_argument("--markdown", type=output_file, metavar="FILE", help="write the tables as Markdown")
+    outputs.add_argument("--chart", type=chart_file, metavar="FILE", help="draw the gains, as .png or .svg")
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -52,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     model = two.add_mutually_exclusive_group()
     model.add_argument("--family", nargs="+", choices=FAMILIES, default=["qwen3_vl"], help="generated models")
-    model.add_argument("--model-path", help="your own model")
+    model.add_argument("--model-path", "--model", help="your own model")
     two.add_argument(
         "--workload", nargs="+", choices=workloads.GENERATED, help="default: all, or only --folder"
     )
@@ -61,6 +91,14 @@ def parse_arguments() -> argparse.Namespace:
     two.add_argument(
         "--baseline", default="off", metavar="SETTING", help="of the first server, such as on,-media_cache"
     )
+    for side in ("first", "second"):
+        two.add_argument(
+            f"--{side}-flags",
+            default="",
+            metavar="'[NAME=VALUE] FLAGS'",
+            help=f"variables and SGLang's flags for the {side} server alone. Write it with =",
+        )
+    two.add_argument("--request-rate", type=positive, default=1, help="a second, in steady_images")
     two.add_argument(
         "--scale",
         type=at_least(1),
@@ -77,6 +115,7 @@ def parse_arguments() -> argparse.Namespace:
     )
 
     three = commands.add_parser("report", parents=[outputs], help="show stored results again")
+    three.add_argument("--match", default="", metavar="REGEX", help="only rows whose 'case: metric' matches")
     three.add_argument("files", nargs="+", type=Path, metavar="FILE", help="several are shown as one")
 
     args, flags = parser.parse_known_args()
@@ -91,9 +130,6 @@ def parse_arguments() -> argparse.Namespace:
         args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         if args.device == "cuda" and not torch.cuda.is_available():
             parser.error("torch sees no CUDA device")
-    for file in filter(None, (args.json, args.markdown, args.chart)):
-        if not file.parent.is_dir():
-            parser.error(f"there is no folder {file.parent}")
     return args
 
 
@@ -102,21 +138,20 @@ def serve(args: argparse.Namespace, results: Results) -> None:
         raise ValueError("serve needs SGLang, which is not installed")
     from bench.serve import Comparison
 
-    chosen = [workloads.from_folder(args.folder)] if args.folder else []
+    chosen, skipped = folder.from_folder(args.folder) if args.folder else ([], [])
+    results.notes += skipped
+    print(*skipped, sep="\n", end="\n" * bool(skipped), file=sys.stderr)
     names = args.workload or (() if args.folder else workloads.GENERATED)
-    chosen += [workloads.generated(name, args.seed, args.concurrency, args.scale) for name in names]
-    compared = sides.choose(args.baseline, args.setting, chosen)
+    chosen += [
+        workloads.generated(name, args.seed, args.concurrency, args.scale, args.request_rate)
+        for name in names
+    ]
+    compared = sides.choose(args.baseline, args.setting, chosen, args.first_flags, args.second_flags)
     together = not args.model_path if args.together is None else args.together
     repeats = any(workload.repeats_media for workload in chosen)
     room, room_env = sides.room_for_chats(args.scale, args.concurrency) if repeats else ([], {})
     flags = [] if args.model_path else [*generated_model_flags(), *room]
     flags += [*sides.frame_limit(chosen, args.scale), *args.sglang_flags]
-    for name in [args.model_path] if args.model_path else args.family:
-        model = args.model_path or str(checkpoint(name))
-        env = {} if args.model_path else generated_model_env(name) | room_env
-        Comparison(name, model, flags, compared, chosen, args.rounds, args.concurrency, together, env).run(
-            results
-        )
     if repeats and args.scale > 1:
         results.notes.append(f"The workloads that send media again are at {args.scale} times their size.")
     if not args.model_path:
@@ -124,6 +159,14 @@ def serve(args: argparse.Namespace, results: Results) -> None:
             "The model is small and random, so host work weighs far more than with a real one. "
             "Its embedding cache is scaled down to hold as many tokens as the real model's."
         )
+    keep = partial(results.save, args.json) if args.json else lambda: None  # in case this process is killed
+    for name in [args.model_path] if args.model_path else args.family:
+        model = args.model_path or str(checkpoint(name))
+        env = {} if args.model_path else generated_model_env(name) | room_env
+        comparison = Comparison(
+            name, model, flags, compared, chosen, args.rounds, args.concurrency, together, env, keep
+        )
+        comparison.run(results)
 
 
 def publish(args: argparse.Namespace, results: Results) -> None:
@@ -144,13 +187,14 @@ def main() -> int:
     try:
         if args.command == "report":
             results = Results.joined([Results.load(file) for file in args.files])
+            results.rows = [row for row in results.rows if re.search(args.match, f"{row.case}: {row.metric}")]
         elif args.command == "ops":
             ops.run(results, args.only, torch.device(args.device), args.rounds, args.match, args.json)
         else:
             serve(args, results)
         if not results.rows:
             raise ValueError("nothing was measured" + "".join(f"\n{note}" for note in results.notes))
-    except (KeyboardInterrupt, AssertionError, OSError, RuntimeError, ValueError) as error:
+    except (KeyboardInterrupt, AssertionError, OSError, RuntimeError, ValueError, re.error) as error:
         interrupted = isinstance(error, KeyboardInterrupt)
         if results.rows:
             results.notes.append("The run stopped early, so these results are incomplete.")

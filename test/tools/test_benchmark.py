@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,7 +18,8 @@ import numpy as np
 import psutil
 from parameterized import parameterized
 
-from bench import client, report, serve, sides, timing, workloads
+import benchmark
+from bench import client, folder, memory, report, serve, sides, timing, workloads
 from bench.results import Results, Row
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server
@@ -52,6 +54,15 @@ class TestStatistics(unittest.TestCase):
         self.assertAlmostEqual(row([2, 4], [1, 2]).ratio().value, 2)
         self.assertAlmostEqual(row([2, 4], [1, 2], higher_is_better=True).ratio().value, 0.5)
         self.assertIsNone(row([0, 4], [1, 2]).ratio())
+
+    def test_too_few_rounds_say_so(self):
+        self.assertEqual(report.describe(row([4, 9], [1, 1])), "6x (needs more rounds)")
+        self.assertEqual(report.describe(row([4], [])), "needs more rounds")
+        self.assertRegex(report.describe(row([4, 4.1, 4, 9], [1, 1, 1])), r"^4.03x \(3.\d+ to 4.\d+\)$")
+
+    def test_memory_is_a_difference(self):
+        rise = Row("m", "image", "rise", "MiB", {"stock": [244, 245, 246], "fastpath": [0.6, 0, 1.5]})
+        self.assertEqual(report.describe(rise), "-244 MiB (-249 to -240)")
 
     def test_a_wrong_output_is_not_timed(self):
         case = timing.Case(
@@ -101,6 +112,11 @@ class TestWorkloads(unittest.TestCase):
         self.assertEqual(len(set(media(later[-1])) - set(media(earlier[-1]))), new)
         self.assertEqual(len(set(map(str, earlier + later))), len(earlier + later))
 
+    def test_steady_arrivals_have_the_rate_and_are_the_same_for_each_side(self):
+        first, second = (workloads.generated("steady_images", 0, 50, rate=4) for _ in range(2))
+        self.assertEqual(first.arrivals(0), second.arrivals(0))
+        self.assertAlmostEqual(len(first.requests(0)) / first.arrivals(0)[-1], 4, delta=0.4)
+
 
 class TestSides(unittest.TestCase):
     @parameterized.expand(
@@ -121,6 +137,12 @@ class TestSides(unittest.TestCase):
         flags = sides.frame_limit([workloads.generated(name, 0, 1, scale)], scale)
         self.assertEqual("--mm-process-config" in flags, limited)
 
+    def test_flags_and_variables_of_one_side(self):
+        first, second = sides.choose("on", "on", [], "", "A=1 --config '{\"b\": 2}' --c=d")
+        self.assertEqual((first.flags, first.env), ((), ()))
+        self.assertEqual((second.flags, second.env), (("--config", '{"b": 2}', "--c=d"), (("A", "1"),)))
+        self.assertIn("--c=d", second.name)
+
     def test_only_large_chats_change_a_generated_models_limits(self):
         self.assertEqual(sides.room_for_chats(1, 1), ([], {}))
         self.assertEqual(sides.room_for_chats(1, 8), (["--max-total-tokens", "262144"], {}))
@@ -139,6 +161,8 @@ class PretendHandler(BaseHTTPRequestHandler):
         items = set(media(request["messages"]))
         cached = len(items & kept)
         kept |= items
+        if any("image/bmp" in item for item in items):
+            return self.send_error(400, "too thin")
         if not request.get("stream"):
             step = {"token": "a", "top_logprobs": [{"logprob": -cached}]}
             return self.reply(json.dumps({"choices": [{"logprobs": {"content": [step]}}]}))
@@ -189,9 +213,52 @@ class TestRounds(unittest.TestCase):
         shares = {row.case: row.samples["SGLang's cache"] for row in results.rows if row.unit == "%"}
         expected = {"same_video": 100, "same_pages": 100, "agent_screenshots": 100 * (11 / 12)}
         self.assertEqual(shares, {name: [share] * 2 for name, share in expected.items()})
-        self.assertEqual(comparison._answers["same_pages", "fastpath"], [("a", [-8])])
+        self.assertEqual(comparison._answers["same_pages", "fastpath"], {"": [("a", [-8])]})
         self.assertEqual([entry["workload"] for entry in results.agreement], [w.name for w in chosen])
         self.assertRegex(report.render(results), "stock +fastpath +SGLang's cache +Gain")
+
+    def comparing(self, chosen, rounds=2, together=True):
+        self.enterContext(mock.patch.object(serve, "Server", PretendServer))
+        results, compared = Results.start("serve", {}), sides.choose("off", "on", chosen)
+        return serve.Comparison("model", "path", [], compared, chosen, rounds, 1, together, {}), results
+
+    @parameterized.expand([(1, [1]), (9, [5, 4])])
+    def test_an_interrupted_run_keeps_its_samples(self, finished, counts):
+        with_labels_for_media(self)
+        comparison, results = self.comparing([workloads.generated("image", 0, 1)], rounds=5)
+        comparison.on_sample = mock.Mock(side_effect=[None] * (finished - 1) + [KeyboardInterrupt])
+        self.assertRaises(KeyboardInterrupt, comparison.run, results)
+        self.assertEqual(list(map(len, results.rows[0].samples.values())), counts)
+        self.assertIn("TTFT median", report.render(results))
+        self.assertEqual(results.as_stored()["rows"][0]["ratio"] is None, finished == 1)
+
+    @parameterized.expand([(True,), (False,)])
+    def test_every_file_is_compared_or_named(self, together):
+        own = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        files = {f"{n}.png": encode_image(picture(32, 32, n), "PNG") for n in range(3)}
+        files |= {"a.bmp": encode_image(picture(8, 8), "BMP"), "logo.svg": b"<svg/>", "cut.mp4": b"nothing"}
+        for name, data in (files | {"clip.mp4": mp4_clip(64, 48, 4), "notes.txt": b""}).items():
+            (own / name).write_bytes(data)
+        chosen, skipped = folder.from_folder(own)
+        self.assertEqual([note.split()[1] for note in skipped], ["cut.mp4:", "logo.svg:", "notes.txt:"])
+        comparison, results = self.comparing(chosen, together=together)
+        comparison.run(results)
+        self.assertIn("Skipped a.bmp: stock refused it", results.notes[0])
+        compared = {entry["workload"]: entry["same tokens"] for entry in results.agreement}
+        self.assertEqual(compared, {"folder images": "3 of 3", "folder videos": "1 of 1"})
+
+    def test_a_request_rate_and_gpu_memory(self):
+        with_labels_for_media(self)
+        comparison, results = self.comparing(
+            [workloads.generated("steady_images", 0, 1, rate=500)], together=False
+        )
+        with mock.patch.object(memory, "on_the_cards", side_effect=[100, 130] * 4):
+            comparison.run(results)
+        found = {row.metric: row.samples["fastpath"] for row in results.rows}
+        self.assertEqual(
+            (found["GPU memory in use"], found["GPU memory gained during a round"]), ([130] * 2, [30] * 2)
+        )
+        self.assertIn("TTFT P99", found)
 
     def test_text_clients_are_measured_beside_a_video(self):
         with_labels_for_media(self)
@@ -242,6 +309,34 @@ class TestCommands(unittest.TestCase):
     def test_results_of_a_later_format_are_refused(self):
         (file := self.folder / "later.json").write_text('{"format_version": 99}')
         self.assertRaisesRegex(ValueError, "format version 99", Results.load, file)
+
+    def test_arguments(self):
+        def parse(*words):
+            with mock.patch.object(sys, "argv", ["benchmark.py", "serve", *map(str, words)]):
+                return benchmark.parse_arguments()
+
+        self.assertEqual(
+            (parse("--model", "mine").model_path, parse("--model=mine").sglang_flags), ("mine", [])
+        )
+        for flag, value in (
+            ("--chart", "x.txt"),
+            ("--json", self.folder),
+            ("--markdown", self.folder / "a/b"),
+        ):
+            self.assertRaises(SystemExit, parse, flag, value)
+
+    def test_the_documented_commands_chain(self):
+        page = (TOOLS.parent / "docs/benchmarks.md").read_text()
+        lines = page.partition("```bash\n")[2].partition("```")[0].replace("\\\n", "").splitlines()
+        written = set()
+        for words in (
+            shlex.split(line)[1:] for line in lines if line.startswith("python tools/benchmark.py")
+        ):
+            with mock.patch.object(sys, "argv", words):
+                args = benchmark.parse_arguments()
+            self.assertLessEqual(set(getattr(args, "files", ())), written)
+            written.add(args.json)
+        self.assertEqual(args.command, "report")
 
     def test_ops_with_every_output(self):
         outputs = {"--json": "out.json", "--markdown": "out.md", "--chart": "out.png"}
@@ -297,7 +392,9 @@ class TestCommands(unittest.TestCase):
             {"TTFT P99", "TPOT", "ITL", "requests", "output tokens", "tower passes per item"},
             {r.metric for r in results.rows},
         )
-        self.assertEqual([entry["largest logprob difference"] for entry in results.agreement], [0])
+        self.assertEqual([entry["largest logprob difference"] for entry in results.agreement], [0, 0])
+        self.assertEqual({row.case for row in results.rows}, {"folder images", "folder videos"})
+        self.assertIn("Skipped notes.txt", done.stdout)
         self.assertRegex(done.stdout, "stock: used no patch(?s:.*)fastpath: used .*qwen3_vl_layout")
 
     def start_serving(self, *flags):

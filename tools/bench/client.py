@@ -7,12 +7,14 @@ import importlib.util
 import re
 import time
 from argparse import Namespace
+from collections.abc import Awaitable
 from typing import Any
 
 import aiohttp
 import numpy as np
 
 from bench import memory
+from bench.agreement import Answer
 from bench.workloads import Messages, Workload, chat
 from sglang_vl_fastpath.testing.server import Server
 
@@ -22,7 +24,10 @@ _PING_INTERVAL = 0.02
 _ASK_FOR_CACHED_TOKENS = {"return_cached_tokens_details": True, "stream_options": {"include_usage": True}}
 
 Metrics = dict[tuple[str, str], float]  # (metric, unit) -> value
-Answer = list[tuple[str, list[float]]]  # each token, and the logprobs of the likeliest five
+
+
+class Refused(Exception):
+    """The server answered one request with an error."""
 
 
 @functools.cache
@@ -67,6 +72,14 @@ async def _send_all(
     return await asyncio.gather(*map(send, requests))
 
 
+async def _send_on_time(server: Server, requests: list[Messages], arrivals: list[float]) -> list[Any]:
+    async def send(messages: Messages, delay: float) -> Any:
+        await asyncio.sleep(delay)
+        return await _send(server, messages, OUTPUT_TOKENS)
+
+    return await asyncio.gather(*map(send, requests, arrivals))
+
+
 async def _text_clients(server: Server, until: asyncio.Future[Any], window: float) -> list[float]:
     """New clients arrive at a steady rate; clients that waited for each reply would hide a stall.
 
@@ -96,10 +109,13 @@ async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
 
 async def _beside_text(server: Server, requests: list[Messages], concurrency: int, window: float) -> Metrics:
     media = asyncio.create_task(_send_all(server, requests, concurrency))
-    text, wait, _ = await asyncio.gather(
+    text, wait, replies = await asyncio.gather(
         _text_clients(server, media, window), _longest_wait(server, media), media
     )
-    return _spread("text TTFT", text) | {("longest wait for the HTTP process", "ms"): 1e3 * wait}
+    return _spread("text TTFT", text) | {
+        ("longest wait for the HTTP process", "ms"): 1e3 * wait,
+        ("TTFT median", "ms"): 1e3 * float(np.median([reply.ttft for reply in replies])),
+    }
 
 
 async def _later_turns(server: Server, requests: list[Messages], concurrency: int) -> Metrics:
@@ -111,9 +127,9 @@ async def _later_turns(server: Server, requests: list[Messages], concurrency: in
     }
 
 
-async def _first_turns(server: Server, requests: list[Messages], concurrency: int) -> Metrics:
+async def _first_turns(sending: Awaitable[list[Any]]) -> Metrics:
     start = time.perf_counter()
-    replies = await _send_all(server, requests, concurrency)
+    replies = await sending
     seconds = time.perf_counter() - start
     return _spread("TTFT", [reply.ttft for reply in replies]) | {
         ("TPOT", "ms"): 1e3
@@ -161,18 +177,23 @@ def run_round(
     requests = workload.requests(number)
     concurrency = len(requests) if workload.all_at_once else concurrency
     start_round(server, workload, number, concurrency)
-    if workload.with_text_clients:
-        return asyncio.run(_beside_text(server, requests, concurrency, window))
     pid, passes = server.process.pid, _tower_passes(server)
     before, cpu = memory.restart_peak(pid), cpu_seconds(pid)
-    send = _later_turns if workload.repeats_media else _first_turns
-    metrics = asyncio.run(send(server, requests, concurrency))
+    if workload.with_text_clients:
+        metrics = asyncio.run(_beside_text(server, requests, concurrency, window))
+    elif workload.repeats_media:
+        metrics = asyncio.run(_later_turns(server, requests, concurrency))
+    elif workload.arrivals:
+        metrics = asyncio.run(_first_turns(_send_on_time(server, requests, workload.arrivals(number))))
+    else:
+        metrics = asyncio.run(_first_turns(_send_all(server, requests, concurrency)))
     spent = cpu_seconds(pid) - cpu
     passes = _tower_passes(server) - passes  # none are seen if SGLANG_PLUGINS leaves the probe out
     if passes and not workload.repeats_media:
         items = sum(len(messages[0]["content"]) - 1 for messages in requests)
         metrics["tower passes per item", "count"] = passes / items
-    metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
+    if not workload.with_text_clients:  # whose number differs between the sides
+        metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
     metrics["HTTP process peak memory", "MiB"] = memory.peak(pid)
     metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
     return metrics
@@ -184,6 +205,6 @@ def logprobs(server: Server, messages: Messages) -> Answer:
     body |= {"logprobs": True, "top_logprobs": 5, "ignore_eos": True}
     reply = server.post("/v1/chat/completions", body, timeout=3600)
     if not reply.ok:
-        raise server.error(f"a request failed ({reply.text[:400]})")
+        raise Refused(reply.text[:400])
     steps = reply.json()["choices"][0]["logprobs"]["content"]
     return [(step["token"], [top["logprob"] for top in step["top_logprobs"]]) for step in steps]

@@ -1,8 +1,10 @@
-"""A process's peak memory, from the kernel's own record."""
+"""A process's peak memory, from the kernel's own record, and the memory in use on the GPUs."""
 
 import contextlib
 import re
 from pathlib import Path
+
+import torch
 
 
 def restart_peak(pid: int) -> float:
@@ -14,6 +16,16 @@ def restart_peak(pid: int) -> float:
 
 def peak(pid: int) -> float:
     return _mib(pid, "VmHWM")
+
+
+def on_the_cards() -> float | None:
+    """The MiB that all processes hold. The allocator keeps what it has used, so this is near the peak."""
+    if not torch.cuda.is_available():
+        return None
+    return (
+        sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
+        / 2**20
+    )
 
 
 def _mib(pid: int, field: str) -> float:

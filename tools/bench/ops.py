@@ -57,7 +57,7 @@ def run(
                     results.rows += [row, *more]
                     if file:
                         results.save(file)
-                    print(f"{row.name}, {row.case}: {describe(row.ratio())}", file=sys.stderr, flush=True)
+                    print(f"{row.name}, {row.case}: {describe(row)}", file=sys.stderr, flush=True)
         except Exception as error:  # time on a GPU is too dear to lose the other ops
             print(f"{name}: this op failed: {traceback.format_exc()}", file=sys.stderr)
             failed.append(name)

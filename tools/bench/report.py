@@ -7,18 +7,41 @@ from tabulate import tabulate
 
 from bench.results import CONFIDENCE, Ratio, Results, Row
 
-_CHARTED = ("time", "TTFT median", "text TTFT P99")  # how a metric's name starts
+_CHARTED = (
+    "time",
+    "TTFT median",
+    "text TTFT P99",
+    "longest wait",
+    "tower passes",
+)  # how a metric's name starts
+_FEWEST_ROUNDS = 3  # for an interval. With two, its ends are 64 standard errors out
+_WIDEST = 1000  # of an interval's high end over its low end
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def describe(ratio: Ratio | None) -> str:
-    if ratio is None:
-        return ""
+def _has_an_interval(row: Row, ratio: Ratio) -> bool:
+    return ratio.low == ratio.high or (row.rounds >= _FEWEST_ROUNDS and ratio.high < _WIDEST * ratio.low)
+
+
+def describe(row: Row) -> str:
+    if row.unit == "MiB":
+        return _describe_difference(row)
+    if (ratio := row.ratio()) is None:
+        return "needs more rounds" if row.rounds < 2 else ""
+    if not _has_an_interval(row, ratio):
+        return f"{number(ratio.value)}x (needs more rounds)"
     figures = f"{number(ratio.value)}x ({number(ratio.low)} to {number(ratio.high)})"
     return figures if ratio.verdict == "better" else f"{ratio.verdict}: {figures}"
+
+
+def _describe_difference(row: Row) -> str:
+    if (difference := row.difference()) is None:
+        return "needs more rounds"
+    value, low, high = (f"{amount:+,.0f}" for amount in difference)
+    return f"{value} MiB ({f'{low} to {high}' if row.rounds >= _FEWEST_ROUNDS else 'needs more rounds'})"
 
 
 def render(results: Results, markdown: bool = False) -> str:
@@ -39,7 +62,7 @@ def render(results: Results, markdown: bool = False) -> str:
 
 def _cells(row: Row, sides: list[str]) -> list[str]:
     medians = [number(median(row.samples[side])) if side in row.samples else "" for side in sides]
-    return [row.case, f"{row.metric}, {row.unit}", *medians, describe(row.ratio())]
+    return [row.case, f"{row.metric}, {row.unit}", *medians, describe(row)]
 
 
 def chart(results: Results, file: Path) -> None:
@@ -52,7 +75,11 @@ def chart(results: Results, file: Path) -> None:
     figure = Figure(figsize=(9, 1.4 + 0.24 * len(shown)), layout="constrained")
     axes = figure.subplots()
     colours = {"better": "tab:blue", "worse": "tab:red"}
-    for place, (_, ratio) in enumerate(shown):
+    for place, (row, ratio) in enumerate(shown):
+        if not _has_an_interval(row, ratio):
+            axes.plot(ratio.value, place, "o", color="tab:gray", fillstyle="none")
+            axes.annotate(f"  {describe(row)}", (ratio.value, place), va="center", fontsize=8)
+            continue
         colour = colours.get(ratio.verdict, "tab:gray")
         axes.plot([ratio.low, ratio.high], [place, place], color=colour)
         axes.plot(ratio.value, place, "o", color=colour)

@@ -48,13 +48,30 @@ class Row:
 
     def ratio(self, against: str | None = None) -> Ratio | None:
         """From the ratios within each round, which cancels the drift of a noisy machine."""
-        baseline, ours, *_ = self.samples.values()
-        other = np.array(self.samples[against] if against else baseline)
+        other, ours = self._pairs(against)
         if len(ours) < 2 or min(*ours, *other) <= 0:
             return None
-        logs = np.log(other / ours) * (-1 if self.higher_is_better else 1)
-        margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
-        return Ratio(*np.exp([logs.mean(), logs.mean() - margin, logs.mean() + margin]).tolist())
+        return Ratio(*np.exp(_interval(np.log(other / ours) * (-1 if self.higher_is_better else 1))).tolist())
+
+    def difference(self) -> tuple[float, float, float] | None:
+        """Ours less the baseline, with its interval. For memory, whose ratios near zero mean nothing."""
+        baseline, ours = self._pairs()
+        return _interval(ours - baseline) if len(ours) > 1 else None
+
+    @property
+    def rounds(self) -> int:
+        return len(self._pairs()[0])
+
+    def _pairs(self, against: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Of the rounds that both sides have finished."""
+        baseline, ours, *_ = [*self.samples.values(), []]
+        other = self.samples[against] if against else baseline
+        return np.array(other[: len(ours)]), np.array(ours[: len(other)])
+
+
+def _interval(values: np.ndarray) -> tuple[float, float, float]:
+    margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
+    return values.mean(), values.mean() - margin, values.mean() + margin
 
 
 @dataclass

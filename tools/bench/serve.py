@@ -4,14 +4,10 @@ import contextlib
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any
 
-import numpy as np
-
-from bench import client
+from bench import agreement, client, memory
 from bench.results import Results, Row
 from bench.sides import Side
 from bench.workloads import Workload
@@ -33,26 +29,22 @@ class Comparison:
     concurrency: int
     together: bool
     env: dict[str, str]
+    on_sample: Callable[[], None] = lambda: None  # called when the results have grown
 
-    _samples: dict[tuple[str, str, str], dict[str, list[float]]] = field(init=False)
+    _results: Results = field(init=False)
+    _rows: dict[tuple[str, str, str], Row] = field(default_factory=dict)
     _window: float = 0  # for which text clients arrive: as long as the baseline's first long video took
-    _answers: dict[tuple[str, str], client.Answer] = field(default_factory=dict)
+    _answers: dict[tuple[str, str], dict[str, agreement.Answer]] = field(default_factory=dict)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def run(self, results: Results) -> None:
-        self._samples = defaultdict(lambda: {side.name: [] for side in self.sides})
-        if self.together:
-            self._run_together()
-        else:
-            self._run_in_turn()
-        for (workload, metric, unit), samples in self._samples.items():
-            taken = {side: values for side, values in samples.items() if values}
-            results.rows.append(
-                Row(self.name, workload, metric, unit, taken, higher_is_better=unit in ("per s", "%"))
-            )
-        results.agreement += [self._agreement(w.name) for w in self.workloads if not w.with_text_clients]
-        for side, patches in self._used.items():
-            results.notes.append(f"{self.name}, {side}: used {', '.join(sorted(patches)) or 'no patch'}.")
+        """Every sample goes into `results` at once, so that an interrupted run loses only the last."""
+        self._results = results
+        try:
+            self._run_together() if self.together else self._run_in_turn()
+        finally:
+            for side, patches in self._used.items():
+                results.notes.append(f"{self.name}, {side}: used {', '.join(sorted(patches)) or 'no patch'}.")
 
     def _run_together(self) -> None:
         with self._servers(self.sides) as servers:
@@ -78,56 +70,86 @@ class Comparison:
         self._say(f"starting {' and '.join(side.name for side in sides)}")
         with contextlib.ExitStack() as stack:
             servers = {
-                side.name: Server(self.model, side.setting, [*self.flags, *side.flags], env=self.env)
+                side.name: Server(
+                    self.model, side.setting, [*self.flags, *side.flags], env=self.env | dict(side.env)
+                )
                 for side in sides
             }
             for server in servers.values():
                 stack.callback(server.stop)
                 server.start()
             try:
-                yield {side: server.wait() for side, server in servers.items()}
+                for side, server in servers.items():
+                    if bool(server.wait().patches("patched")) != (server.setting != "off"):
+                        raise server.error(
+                            f"the {side} server is not patched as SGLANG_VL_FASTPATH={server.setting} asks"
+                        )
+                yield servers
             except KeyboardInterrupt as interrupt:
                 for side, server in servers.items():
                     interrupt.add_note(str(server.error(f"stopped {side}")))
                 raise
-            for side, server in servers.items():
-                self._used[side].update(*server.patches("using").values())
-                if bool(server.patches("patched")) != (server.setting != "off"):
-                    raise server.error(
-                        f"the {side} server is not patched as SGLANG_VL_FASTPATH={server.setting} asks"
-                    )
+            finally:
+                for side, server in servers.items():
+                    self._used[side].update(*server.patches("using").values())
 
     def _warm_up(self, side: str, server: Server, workload: Workload) -> None:
         if workload.with_text_clients and ("long_video", side) in self._answers:
             return  # that one sent the same size of video
         self._say(f"{workload.name}: warming up {side}")
-        messages = workload.requests(-1)[0]
+        is_first = (workload.name, side) not in self._answers
+        requests = (
+            dict(workload.files) if is_first and workload.files else dict(zip([""], workload.requests(-1)))
+        )
         client.start_round(server, workload, -1, self.concurrency)
-        start = time.perf_counter()
-        self._answers[workload.name, side] = client.logprobs(server, messages)
+        start, answers = time.perf_counter(), {}
+        for name, messages in requests.items():
+            try:
+                answers[name] = client.logprobs(server, messages)
+            except client.Refused as refusal:
+                if not name or side != self.sides[0].name:
+                    raise server.error(f"{side} refused {name or 'a request'} ({refusal})") from None
+                del workload.files[name]
+                self._note(f"Skipped {name}: {side} refused it ({refusal}).")
         if workload.with_text_clients or workload.name == "long_video":
             self._window = self._window or time.perf_counter() - start
         client.flush_caches(server)
+        if is_first:
+            self._answers[workload.name, side] = answers
+            if side == self.sides[1].name and answers:
+                self._compare(workload)
+
+    def _compare(self, workload: Workload) -> None:
+        figures, differing = agreement.compare(
+            *(self._answers[workload.name, s.name] for s in self.sides[:2])
+        )
+        self._results.agreement.append({"model": self.name, "workload": workload.name, **figures})
+        if any(differing):
+            self._note(f"The two sides chose different tokens for {', '.join(differing)}.")
 
     def _measure(self, side: str, server: Server, workload: Workload, number: int) -> None:
+        if not workload.requests(number):  # all its files were refused
+            return
         self._say(f"{workload.name}: round {number + 1} of {self.rounds}, {side}")
-        for (metric, unit), value in client.run_round(
-            server, workload, number, self.concurrency, self._window
-        ).items():
-            self._samples[workload.name, metric, unit][side].append(value)
+        before = memory.on_the_cards()
+        metrics = client.run_round(server, workload, number, self.concurrency, self._window)
+        if before is not None and (after := memory.on_the_cards()) is not None:
+            metrics["GPU memory gained during a round", "MiB"] = after - before
+            if not self.together:  # or the other sides' memory would count too
+                metrics["GPU memory in use", "MiB"] = after
+        for (metric, unit), value in metrics.items():
+            if (key := (workload.name, metric, unit)) not in self._rows:
+                self._rows[key] = Row(self.name, *key, {}, higher_is_better=unit in ("per s", "%"))
+                self._results.rows.append(self._rows[key])
+            samples = self._rows[key].samples
+            samples.setdefault(side, []).append(value)
+            self._rows[key].samples = {s.name: samples[s.name] for s in self.sides if s.name in samples}
+        self.on_sample()
         client.flush_caches(server)  # an idle side would hold gigabytes, and a killed one leave them behind
 
-    def _agreement(self, workload: str) -> dict[str, Any]:
-        baseline, ours = (self._answers[workload, side.name] for side in self.sides[:2])
-        same = len(list(takewhile(lambda pair: pair[0][0] == pair[1][0], zip(baseline, ours))))
-        # A near tie can pick another token; after that one, the two continue different texts.
-        compared = [[logprobs for _, logprobs in answer[: same + 1]] for answer in (ours, baseline)]
-        return {
-            "model": self.name,
-            "workload": workload,
-            "same tokens": f"{same} of {len(baseline)}",
-            "largest logprob difference": float(np.abs(np.subtract(compared[0], compared[1])).max()),
-        }
+    def _note(self, note: str) -> None:
+        self._say(note)
+        self._results.notes.append(f"{self.name}: {note}")
 
     def _say(self, message: str) -> None:
         print(f"{self.name}: {message}", file=sys.stderr, flush=True)

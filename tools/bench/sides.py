@@ -1,6 +1,8 @@
 """The servers that `serve` compares: their names, their settings and their flags."""
 
 import json
+import re
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ class Side(NamedTuple):
     setting: str  # SGLANG_VL_FASTPATH
     flags: tuple[str, ...] = ()
     only_repeats: bool = False
+    env: tuple[tuple[str, str], ...] = ()
 
     def takes(self, workload: Workload) -> bool:
         return workload.repeats_media or not self.only_repeats
@@ -25,15 +28,23 @@ class Side(NamedTuple):
 SGLANG_CACHE = Side("SGLang's cache", "off", ("--mm-preprocess-cache-size-mb", "4096"), only_repeats=True)
 
 
-def _side(setting: str, name: str) -> Side:
-    is_stock = len(switched_off(setting, PATCHES)) == len(PATCHES)
-    return Side("stock", "off") if is_stock else Side(name, setting)
+def _side(setting: str, name: str, own: str) -> Side:
+    """`own` holds flags for this side alone, after any variables in the form NAME=VALUE."""
+    if len(switched_off(setting, PATCHES)) == len(PATCHES):
+        name, setting = "stock", "off"
+    flags, env = shlex.split(own), []
+    while flags and (variable := re.fullmatch(r"(\w+)=(.*)", flags[0], re.DOTALL)):
+        env.append((variable[1], variable[2]))
+        flags.pop(0)
+    return Side(f"{name} {own}".strip(), setting, tuple(flags), env=tuple(env))
 
 
-def choose(baseline: str, setting: str, workloads: Sequence[Workload]) -> list[Side]:
+def choose(
+    baseline: str, setting: str, workloads: Sequence[Workload], first_flags: str = "", second_flags: str = ""
+) -> list[Side]:
     """The baseline, ours, and SGLang's own cache if a workload gives it something to do."""
-    first = _side(baseline, f"fastpath {baseline}")
-    second = _side(setting, "fastpath" if first.setting == "off" else f"fastpath {setting}")
+    first = _side(baseline, f"fastpath {baseline}", first_flags)
+    second = _side(setting, "fastpath" if first.setting == "off" else f"fastpath {setting}", second_flags)
     if second.name == first.name:
         second = second._replace(name=f"{first.name} again")
     return [first, second, *([SGLANG_CACHE] if any(map(SGLANG_CACHE.takes, workloads)) else [])]

@@ -1,11 +1,11 @@
 """The requests that `serve` sends. Generated media comes twice only within one chat of `REPEATED`."""
 
 import functools
-import mimetypes
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clips, mp4_clip, picture
 
@@ -13,10 +13,21 @@ Messages = list[dict[str, Any]]
 
 NEVER_REPEATED = ("image", "many_images", "short_video", "long_video", "text_beside_video", "many_clients")
 REPEATED = ("same_video", "same_pages", "agent_screenshots")
-GENERATED = NEVER_REPEATED + REPEATED
+GENERATED = (*NEVER_REPEATED, *REPEATED, "steady_images")
 TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
 MIXED_SIZES = [(448, 448), (640, 480), (336, 504), (512, 288)] * 4
+# Web photos, video stills, a phone's screenshot and a scanned page
+EVERYDAY_SIZES = [
+    (640, 480),
+    (500, 375),
+    (1280, 720),
+    (427, 640),
+    (1920, 1080),
+    (1024, 768),
+    (750, 1334),
+    (876, 1240),
+]
 _QUESTIONS = ("Describe this.", "What comes first?", "Which colours are there?", "How does it end?")
 
 
@@ -27,6 +38,8 @@ class Workload:
     with_text_clients: bool = False
     all_at_once: bool = False  # whatever the concurrency
     earlier_turns: Callable[[int], list[Messages]] = lambda _: []  # of a round: sent first, and not measured
+    arrivals: Callable[[int], list[float]] | None = None  # in seconds, whatever the server's progress
+    files: dict[str, Messages] = field(default_factory=dict)  # the requests, if they are a user's own
 
     @property
     def repeats_media(self) -> bool:
@@ -100,7 +113,25 @@ def _repeated(name: str, seed: int, concurrency: int, scale: int) -> Workload:
     return Workload(name, lambda n: requests(n)[split:], earlier_turns=lambda n: requests(n)[:split])
 
 
-def generated(name: str, seed: int, concurrency: int, scale: int = 1) -> Workload:
+def _steady(name: str, seed: int, concurrency: int, rate: float) -> Workload:
+    """A Poisson process, with the same arrivals for every side."""
+    sizes = EVERYDAY_SIZES * 2 * concurrency
+
+    @functools.cache
+    def requests(round_number: int) -> list[Messages]:
+        first = _first_seed(name, seed, round_number, len(sizes))
+        return [chat("Describe this.", _image(*size, first + n)) for n, size in enumerate(sizes)]
+
+    def arrivals(round_number: int) -> list[float]:
+        gaps = np.random.default_rng([seed, round_number]).exponential(1 / rate, len(sizes) - 1)
+        return [0.0, *gaps.cumsum()]
+
+    return Workload(name, requests, arrivals=arrivals)
+
+
+def generated(name: str, seed: int, concurrency: int, scale: int = 1, rate: float = 1) -> Workload:
+    if name == "steady_images":
+        return _steady(name, seed, concurrency, rate)
     if name in REPEATED:
         return _repeated(name, seed, concurrency, scale)
     count = {"image": 6, "many_images": 3, "short_video": 2, "many_clients": MANY_CLIENTS}.get(
@@ -115,17 +146,3 @@ def generated(name: str, seed: int, concurrency: int, scale: int = 1) -> Workloa
     return Workload(
         name, requests, with_text_clients=name == "text_beside_video", all_at_once=name == "many_clients"
     )
-
-
-def from_folder(folder: Path) -> Workload:
-    """One request for each image or video below `folder`."""
-    mimetypes.add_type("image/webp", ".webp")
-    mimetypes.add_type("video/x-matroska", ".mkv")
-    requests = []
-    for file in sorted(folder.rglob("*")):
-        kind = mimetypes.guess_type(file.name)[0] or ""
-        if file.is_file() and not file.name.startswith(".") and kind.startswith(("image/", "video/")):
-            requests.append(chat("Describe this.", data_url(file.read_bytes(), kind)))
-    if not requests:
-        raise ValueError(f"there are no images or videos in {folder}")
-    return Workload("folder", lambda _: requests)

@@ -1,0 +1,26 @@
+"""Whether two servers gave the same answers."""
+
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+Answer = list[tuple[str, list[float]]]  # each token, and the logprobs of the likeliest five
+
+
+def compare(baseline: Mapping[str, Answer], ours: Mapping[str, Answer]) -> tuple[dict[str, Any], list[str]]:
+    """The figures over all requests, and the names of those whose tokens differ."""
+    found = {name: _one(baseline[name], ours[name]) for name in ours}
+    figures = {
+        "same tokens": f"{sum(same for same, _ in found.values())} of {sum(len(baseline[n]) for n in found)}",
+        "largest logprob difference": max(difference for _, difference in found.values()),
+    }
+    return figures, [name for name, (same, _) in found.items() if same < len(baseline[name])]
+
+
+def _one(baseline: Answer, ours: Answer) -> tuple[int, float]:
+    same = len(list(takewhile(lambda pair: pair[0][0] == pair[1][0], zip(baseline, ours))))
+    # A near tie can pick another token; after that one, the two continue different texts.
+    compared = [[logprobs for _, logprobs in answer[: same + 1]] for answer in (ours, baseline)]
+    return same, float(np.abs(np.subtract(compared[0], compared[1])).max())
