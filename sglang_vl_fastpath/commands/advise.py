@@ -1,0 +1,96 @@
+"""`advise`: lets SGLang resolve a server's flags on this machine, and prints the advice that applies."""
+
+import shlex
+import shutil
+import sys
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sglang_vl_fastpath.commands.advice import RULES, Advice, Server
+from sglang_vl_fastpath.media.shared_memory import SHM
+from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches.families import TowerFamily, serves, tower_of
+from sglang_vl_fastpath.testing.environment import has_gpu
+
+
+def _resolve(flags: Sequence[str]) -> tuple[Any, str]:
+    """Publish the flags as a starting server does, and return them with the model's type."""
+    from sglang.srt import runtime_context
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import prepare_server_args
+
+    arguments = prepare_server_args(
+        [*([] if has_gpu() else ["--device", "cpu"]), *flags, "--log-level", "error"]
+    )
+    runtime_context.publish(arguments, role="tokenizer")
+    return arguments, ModelConfig.from_server_args(arguments).hf_config.model_type
+
+
+def _describe(arguments: Any, model_type: str, tower: TowerFamily, setting: str) -> Server:
+    from sglang.srt import runtime_context
+    from sglang.srt.arg_groups.model_overrides.qwen3_vl import large_hopper_qwen3_vl_model_type
+    from sglang.srt.environ import envs
+
+    media, parallel = runtime_context.get_mm(), runtime_context.get_parallel()
+    off, is_nvidia = switched_off(setting, PATCHES), has_gpu() and not torch.version.hip
+    return Server(
+        tower=tower.name,
+        capability=torch.cuda.get_device_capability()[0] if is_nvidia else None,
+        is_large_hopper_qwen3=is_nvidia and bool(large_hopper_qwen3_vl_model_type(arguments)),
+        attention=media.mm_attention_backend,
+        prefill_decode_interval=runtime_context.get_schedule().prefill_decode_interval or 0,
+        transport=media.mm_feature_transport,
+        preprocess_cache_mb=media.mm_preprocess_cache_size_mb or 0,
+        embedding_cache_mb=envs.SGLANG_VLM_CACHE_SIZE_MB.get(),
+        tp_size=parallel.tp_size,
+        nnodes=parallel.nnodes,
+        has_dp_encoder=media.mm_enable_dp_encoder,
+        has_vit_graph=envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get(),
+        has_token_space_processor=getattr(media, "enable_token_space_processor", False),  # from 1.0 on
+        shm_bytes=shutil.disk_usage(SHM).total,
+        fixes_off=tuple(
+            p.name for p in PATCHES if p.kind == "fix" and p.name in off and serves(p.models, model_type)
+        ),
+    )
+
+
+def _show(number: int, advice: Advice, flags: Sequence[str], setting: str) -> None:
+    print(f"\n{number}. {advice.change}")
+    for label, text in (("Reason", advice.reason), ("Price", advice.price), ("Evidence", advice.evidence)):
+        print(textwrap.fill(text, 100, initial_indent=f"   {label + ':':10}", subsequent_indent=" " * 13))
+    own = [word.format(setting=setting) for word in advice.check]
+    if not any(word.startswith("--setting=") for word in own):
+        own.insert(0, f"--setting={setting}")
+    shared = [flag for flag in flags if f"--first-flags={flag}" not in own]
+    print(
+        "   Check:    python tools/benchmark.py serve", shlex.join([*shared, f"--baseline={setting}", *own])
+    )
+
+
+def main(setting: str, flags: Sequence[str]) -> int:
+    warnings.simplefilter("ignore")
+    flags = flags if flags[0].startswith("-") else ["--model-path", *flags]  # as `sglang serve MODEL` allows
+    try:
+        arguments, model_type = _resolve(flags)
+    except (AssertionError, OSError, RuntimeError, ValueError) as error:
+        print(f"SGLang cannot use these flags here: {error}", file=sys.stderr)
+        return 2
+    if not (tower := tower_of(model_type)):
+        print(f"There is no advice for a model of the type {model_type}, which the package does not cover.")
+        return 0
+    server = _describe(arguments, model_type, tower, setting)
+    found = [advice for rule in RULES for advice in rule(server)]
+    card = torch.cuda.get_device_name() if has_gpu() else "a machine without a GPU"
+    print(f"{model_type} on {card}: {len(found) or 'no'} setting(s) to consider. Nothing has been changed.")
+    for number, advice in enumerate(found, 1):
+        _show(number, advice, flags, setting)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1] or "on", sys.argv[2:]))

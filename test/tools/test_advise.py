@@ -1,0 +1,104 @@
+"""`advise` on the pretend cards, where SGLang's own code resolves the flags."""
+
+import json
+import re
+import shlex
+import sys
+import unittest
+from unittest import mock
+
+from parameterized import parameterized
+
+import benchmark
+from bench import sides
+from sglang_vl_fastpath.commands.advice import RULES, Server
+from sglang_vl_fastpath.testing import parts
+from support import run_python
+from support.cards import pretending
+
+FA3, INTERVAL, DP = "--mm-attention-backend fa3", "--prefill-decode-interval 0", "--mm-enable-dp-encoder"
+FIXES, NO_GRAPH = "Add +fixes to SGLANG_VL_FASTPATH", "SGLANG_VIT_ENABLE_CUDA_GRAPH=0"
+# Several runs in one process, since importing SGLang takes long.
+SEVERAL = """
+import json, os, sys
+from sglang_vl_fastpath.commands import advise
+for setting, flags, env in json.load(sys.stdin):
+    before = dict(os.environ)
+    os.environ.update(env)
+    print("RUN", flush=True)
+    assert advise.main(setting, flags) == 0
+    os.environ.clear()
+    os.environ.update(before)
+"""
+CASES = {
+    "h100": [
+        ("qwen3_vl", "on", "", {}, [INTERVAL, FIXES]),
+        ("qwen3_vl_moe", "on,+fixes", INTERVAL, {}, []),
+        (
+            "qwen3_vl",
+            "on,+fixes",
+            f"{INTERVAL} --mm-preprocess-cache-size-mb 64",
+            {},
+            ["--mm-preprocess-cache-size-mb 0"],
+        ),
+        (
+            "qwen3_vl",
+            "on,+fixes",
+            INTERVAL,
+            {"SGLANG_VLM_CACHE_SIZE_MB": "100"},
+            ["SGLANG_VLM_CACHE_SIZE_MB=0"],
+        ),
+        ("qwen2_5_vl", "on,+fixes", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, NO_GRAPH]),
+        ("glm4v", "on,+fixes", f"--tp-size 2 {DP}", {}, []),
+        ("qwen2_vl", "on,+fixes", "--tp-size 2", {}, []),
+        (
+            "qwen3_vl",
+            "on,+fixes",
+            f"{INTERVAL} --enable-token-space-processor",
+            {},
+            ["Drop --enable-token-space-processor"],
+        ),
+    ],
+    "l40s": [("qwen3_vl", "on,+fixes", "", {}, [FA3]), ("qwen3_vl", "on,+fixes", FA3, {}, [])],
+    "b200": [("qwen3_vl", "on,+fixes", "", {}, [])],
+    "rocm": [("qwen3_vl", "on,+fixes", "", {}, [])],
+}
+
+
+def model(family):
+    return str(parts.checkpoint(family, weights=False))
+
+
+def changes(output):
+    """The size of /dev/shm is this machine's own, and has a test of its own."""
+    return [line for line in re.findall(r"(?m)^\d+\. (.*)", output) if "--shm-size" not in line]
+
+
+class TestAdvise(unittest.TestCase):
+    @parameterized.expand(CASES)
+    def test_card(self, card):
+        runs = [
+            (setting, [model(family), *flags.split()], env) for family, setting, flags, env, _ in CASES[card]
+        ]
+        done = run_python("-c", SEVERAL, input=json.dumps(runs), setting="off", env=pretending(card))
+        self.assertEqual(done.returncode, 0, done.stderr[-3000:])
+        self.assertEqual(list(map(changes, done.stdout.split("RUN")[1:])), [case[-1] for case in CASES[card]])
+        for line in re.findall(r"Check: +python (.*)", done.stdout):
+            with mock.patch.object(sys, "argv", shlex.split(line)):
+                args = benchmark.parse_arguments()
+            first, second = sides.choose(args.baseline, args.setting, [], args.first_flags, args.second_flags)
+            self.assertNotEqual(first[1:], second[1:], line)
+            self.assertTrue(args.model_path and args.workload)
+
+    def test_a_small_dev_shm(self):
+        plain = Server(**dict.fromkeys(Server._fields, 0))
+        for size, expected in ((64 << 20, ["docker run --shm-size 16g"]), (16 << 30, [])):
+            found = [advice.change for rule in RULES for advice in rule(plain._replace(shm_bytes=size))]
+            self.assertEqual(found, expected)
+
+    def test_the_command_without_a_gpu(self):
+        done = run_python("-m", "sglang_vl_fastpath", "advise", "--model-path", model("qwen2_5_vl"))
+        self.assertEqual((done.returncode, changes(done.stdout)), (0, [FIXES]), done.stderr[-3000:])
+        self.assertRegex(done.stdout, "Reason: .*video_time(?s:.*)Price:(?s:.*)Evidence:(?s:.*)Check:")
+        self.assertNotIn("qwen3_video_size", done.stdout)
+        self.assertIn("at least --model-path", run_python("-m", "sglang_vl_fastpath", "advise").stderr)
