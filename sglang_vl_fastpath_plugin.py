@@ -4,9 +4,19 @@ SGLang imports every entry point, and importing the package turns the patches on
 stands outside the package and reads the setting first.
 """
 
+import difflib
 import os
+import re
 
 
 def activate() -> None:
-    if os.environ.get("SGLANG_VL_FASTPATH", "").strip().lower() not in ("", "off", "0", "false"):
+    setting = os.environ.get("SGLANG_VL_FASTPATH", "").strip().lower()
+    if setting in ("", "off", "0", "false"):
+        return
+    try:
         import sglang_vl_fastpath  # noqa: F401
+    except Exception as error:
+        # SGLang would log an Exception and start as stock. The typo may be in this very word.
+        if difflib.get_close_matches("strict", re.findall(r"[a-z_]+", setting), cutoff=0.8):
+            raise SystemExit(f"sglang_vl_fastpath: strict refuses to start. {error}") from error
+        raise

@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from sglang_vl_fastpath.patcher import children
 from sglang_vl_fastpath.patcher.engine import Engine, Status
-from sglang_vl_fastpath.patcher.settings import VARIABLE
+from sglang_vl_fastpath.patcher.settings import STRICT, VARIABLE, wants_strict
 from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.patches.determinism import why_exact
+from sglang_vl_fastpath.patches.reporting.records import REPORTS
 
 if TYPE_CHECKING:
     from sglang_vl_fastpath.ops import compute_cu_seqlens_from_grid_numpy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Status", "apply", "compute_cu_seqlens_from_grid_numpy", "revert", "status"]
 
-_engine = Engine(PATCHES, os.path.join(os.path.dirname(__file__), "patches", "digests.json"), why_exact)
+_DIGESTS = os.path.join(os.path.dirname(__file__), "patches", "digests.json")
+_engine = Engine(PATCHES, _DIGESTS, why_exact)
+_reports = Engine(REPORTS, _DIGESTS, why_exact, are_vital=True)  # they enforce `strict` for the patches
 
 
 def apply(setting: str | None = None) -> None:
@@ -26,6 +29,9 @@ def apply(setting: str | None = None) -> None:
     """
     chosen = os.environ.get(VARIABLE, "") if setting is None else setting
     _engine.apply(chosen)
+    is_strict = bool(_engine.selected) and wants_strict(chosen)
+    has_any = any(row.state in ("pending", "applied") for row in status())
+    _reports.apply(STRICT if is_strict else "on" if has_any else "off")
     # Also after revert(): a child that imports the main module again would turn everything back on.
     if _engine.selected or setting is not None:
         children.call_on_start(apply, chosen)

@@ -1,4 +1,4 @@
-"""`sglang-vl-fastpath status` and `sglang-vl-fastpath verify`."""
+"""`sglang-vl-fastpath status`, `verify` and `advise`."""
 
 import argparse
 import importlib.util
@@ -12,26 +12,56 @@ from pathlib import Path
 import sglang_vl_fastpath
 from sglang_vl_fastpath.commands import status
 from sglang_vl_fastpath.patcher.settings import VARIABLE
+from sglang_vl_fastpath.patches import PATCHES
 
 
-def _verify() -> int:
+def _run_with_sglang(command: str, *arguments: str) -> int:
+    """In a process of its own, since the libraries that decode video are found at start-up."""
     if importlib.util.find_spec("sglang") is None:
         print("Nothing could be checked: SGLang is not installed.", file=sys.stderr)
         return 2
     from sglang_vl_fastpath.testing.environment import sglang_environment
 
-    # In a process of its own, since the libraries that decode video are found at start-up.
     with tempfile.TemporaryDirectory(prefix="fastpath-") as folder:
-        command = [sys.executable, "-m", "sglang_vl_fastpath.commands.verify", os.environ.get(VARIABLE, "")]
-        return subprocess.run(command, env=sglang_environment(Path(folder)) | {VARIABLE: "off"}).returncode
+        line = [sys.executable, "-m", f"{__name__}.{command}", os.environ.get(VARIABLE, ""), *arguments]
+        return subprocess.run(line, env=sglang_environment(Path(folder)) | {VARIABLE: "off"}).returncode
+
+
+def _patch_names(text: str) -> list[str]:
+    names, known = [name.strip().lower() for name in text.split(",")], [patch.name for patch in PATCHES]
+    if unknown := [name for name in names if name not in known]:
+        raise argparse.ArgumentTypeError(f"no patch is named {unknown[0]!r}. Choose from {', '.join(known)}")
+    return names
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("sglang-vl-fastpath", epilog=f"Both commands follow {VARIABLE}.")
+    parser = argparse.ArgumentParser("sglang-vl-fastpath", epilog=f"All commands follow {VARIABLE}.")
     parser.add_argument("--version", action="version", version=sglang_vl_fastpath.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     shown = commands.add_parser("status", help="say which patches apply to the installed SGLang")
     shown.add_argument("--json", action="store_true")
+    shown.add_argument("--strict", action="store_true", help="exit with 1 if a selected patch is skipped")
+    shown.add_argument(
+        "--require",
+        type=_patch_names,
+        action="extend",
+        metavar="NAME,...",
+        help="exit with 1 unless these patches apply, whatever becomes of the others",
+    )
     commands.add_parser("verify", help="run each patch against the installed stock code, on this machine")
-    args = parser.parse_args(argv)
-    return status.show(args.json) if args.command == "status" else _verify()
+    advise = commands.add_parser(
+        "advise",
+        help="suggest SGLang's settings for this card, a model and its flags",
+        usage="%(prog)s --model-path MODEL [SGLang's other flags]",
+        allow_abbrev=False,
+    )
+    args, flags = parser.parse_known_args(argv)
+    if args.command == "advise":
+        if not flags:
+            advise.error("give the flags that you start SGLang with, at least --model-path")
+        return _run_with_sglang("advise", *flags)
+    if flags:
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    if args.command == "verify":
+        return _run_with_sglang("verify")
+    return status.show(args.json, args.strict, args.require)

@@ -3,11 +3,16 @@
 import importlib.util
 import json
 import os
+import sys
 import textwrap
+from collections.abc import Sequence
 from importlib import metadata
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import VARIABLE
+
+_PLUGIN = "sglang_vl_fastpath"
 
 
 def _version(package: str) -> str | None:
@@ -17,7 +22,28 @@ def _version(package: str) -> str | None:
         return "(unknown version)" if importlib.util.find_spec(package) else None
 
 
-def show(as_json: bool) -> int:
+def _why_serve_patches_nothing() -> str | None:
+    if not os.environ.get(VARIABLE, "").strip():
+        return f"{VARIABLE} is not set"
+    allowed = os.environ.get("SGLANG_PLUGINS")
+    if allowed and _PLUGIN not in map(str.strip, allowed.split(",")):
+        return f"SGLANG_PLUGINS leaves out {_PLUGIN}"
+    if _PLUGIN not in metadata.entry_points(group="sglang.srt.plugins").names:
+        return "the package is importable but not installed"
+    return None
+
+
+def _headline(rows: Sequence[Status]) -> str:
+    applying, selected = (
+        sum(row.state in states for row in rows) for states in (["applies"], ["applies", "skipped"])
+    )
+    outcome = f"would apply {applying} of {selected} selected patches" if applying else "would patch nothing"
+    if reason := _why_serve_patches_nothing():
+        return f"`sglang serve` would patch nothing, because {reason}; `import {_PLUGIN}` {outcome}."
+    return f"`sglang serve` and `import {_PLUGIN}` {outcome}."
+
+
+def show(as_json: bool, strict: bool, required: Sequence[str] | None) -> int:
     rows = sglang_vl_fastpath._engine.forecast()
     versions = {"sglang_vl_fastpath": sglang_vl_fastpath.__version__} | {
         package: _version(package) for package in ("sglang", "transformers")
@@ -26,11 +52,16 @@ def show(as_json: bool) -> int:
     if as_json:
         patches = [{key: value for key, value in row._asdict().items() if key != "calls"} for row in rows]
         print(json.dumps({"versions": versions, "setting": setting, "patches": patches}, indent=1))
-        return 0
-    print(", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items()))
-    print(f"setting: {setting}\n\n{'patch':22}{'state':9}{'class':10}models")
-    for row in rows:
-        print(f"{row.name:22}{row.state:9}{row.kind:10}{row.models}")
-        if row.reason:
-            print(textwrap.indent(textwrap.fill(row.reason, 80), " " * 22))
-    return 0
+    else:
+        print(_headline(rows))
+        print(", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items()))
+        print(f"setting: {setting}\n\n{'patch':22}{'state':9}{'class':10}models")
+        for row in rows:
+            print(f"{row.name:22}{row.state:9}{row.kind:10}{row.models}")
+            if row.reason:
+                print(textwrap.indent(textwrap.fill(row.reason, 80), " " * 22))
+    wanted = required or [row.name for row in rows if strict and row.state != "off"]
+    missing = [row for row in rows if row.name in wanted and row.state != "applies"]
+    for row in missing:
+        print(f"error: {row.name} would be {row.state}: {row.reason}.", file=sys.stderr)
+    return 1 if missing else 0

@@ -4,7 +4,7 @@ import pkgutil
 from collections import Counter
 from typing import Any, Protocol
 
-from sglang_vl_fastpath.patcher import children, live
+from sglang_vl_fastpath.patcher import children, live, metrics
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.records import Patch
 
@@ -30,6 +30,7 @@ class AppliedPatch:
         self.installed = False
         self.calls = 0
         self.left_to_stock: Counter[str] = Counter()  # calls, by the reason
+        self.unused: str | None = None  # why stock's code serves every call, if it does
         self.unhooked: list[tuple[Any, str, Any]] = []  # owner, name and value of the code that it skips
         self._registry = registry
 
@@ -79,6 +80,7 @@ class AppliedPatch:
         if not self.calls:
             logger.info("using %s", self.record.name)
         self.calls += 1
+        metrics.FAST_CALLS.add(1, self.record.name)
 
     def step_aside(self, reason: str) -> None:
         """Say, once for each reason, that stock's code serves a call."""
@@ -87,10 +89,13 @@ class AppliedPatch:
 
     def warn(self, reason: str) -> None:
         """Say, once, that stock's code serves every call, although the patch is in place."""
+        self.unused = reason
+        metrics.APPLIED.set(0, self.record.name)
         if self._is_new(reason):
             logger.warning("%s is not used: %s.", self.record.name, reason)
 
     def _is_new(self, reason: str) -> bool:
+        metrics.STOCK_CALLS.add(1, self.record.name)
         if reason not in self.left_to_stock and len(self.left_to_stock) >= _MOST_REASONS:
             return False
         self.left_to_stock[reason] += 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sglang_vl_fastpath.patcher.imports import after_import
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.records import Patch, check_dependencies, package_of
-from sglang_vl_fastpath.patcher.settings import parse, switched_off
+from sglang_vl_fastpath.patcher.settings import parse, refusal, switched_off, wants_strict
 
 if TYPE_CHECKING:  # loaded with the first patch, since importing the package must be quick
     from sglang_vl_fastpath.patcher.applied import AppliedPatch
@@ -27,10 +27,20 @@ class Status(NamedTuple):
 
 
 class Engine:
-    """`why_exact` gives a reason to hold back the `rounding` patches at this moment, or None."""
+    """`why_exact` gives a reason to hold back the `rounding` patches at this moment, or None.
 
-    def __init__(self, patches: Sequence[Patch], digests: str, why_exact: Callable[[], str | None]) -> None:
+    If the patches `are_vital`, then under `strict` the process ends as soon as one is skipped.
+    """
+
+    def __init__(
+        self,
+        patches: Sequence[Patch],
+        digests: str,
+        why_exact: Callable[[], str | None],
+        are_vital: bool = False,
+    ) -> None:
         check_dependencies(patches)
+        self._are_vital = are_vital
         self._patches = patches
         self._records = {patch.name: patch for patch in patches}
         self._digests = digests
@@ -131,9 +141,11 @@ class Engine:
 
     def _skip(self, patches: Sequence[Patch], reason: str) -> None:
         self._skipped.update((patch.name, reason) for patch in patches)
-        names = (
-            "every patch" if len(patches) == len(self.selected) > 1 else ", ".join(p.name for p in patches)
-        )
+        if self._are_vital and wants_strict(self.setting):
+            # Not an Exception, which SGLang swallows when a plugin or a model's module raises it.
+            raise SystemExit(refusal(self._skipped))
+        are_all = len(patches) == len(self.selected) > 1 and not self._are_vital
+        names = "every patch" if are_all else ", ".join(p.name for p in patches)
         logger.warning("skipped %s: %s.", names, reason)
 
     def _await(self, module: str) -> None:
@@ -148,7 +160,7 @@ class Engine:
         done = [patch.name for patch in self._pending() if module == patch.module and self._install(patch)]
         outline.tree.cache_clear()
         if done:
-            logger.info("patched %s", ", ".join(done))
+            logger.debug("patched %s", ", ".join(done))  # a server sums these up once it knows its model
 
     def _install(self, patch: Patch) -> bool:
         from sglang_vl_fastpath.patcher.applied import AppliedPatch

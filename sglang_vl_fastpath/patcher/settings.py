@@ -1,11 +1,12 @@
-"""Reads the one setting, `MODE[,+NAME][,-NAME]`."""
+"""Reads the one setting, `MODE[,+NAME][,-NAME][,strict]`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sglang_vl_fastpath.patcher.records import Patch
 
 VARIABLE = "SGLANG_VL_FASTPATH"
 FIXES = "fixes"
+STRICT = "strict"
 _MODES = {"on": "on", "1": "on", "true": "on", "exact": "exact", "off": "off", "0": "off", "false": "off"}
 
 
@@ -33,17 +34,34 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
 
 def parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
     modes, switches = set(), {}
-    for word in filter(None, ("".join(part.lower().split()) for part in setting.split(","))):
+    for word in _words(setting):
         if word in _MODES:
             modes.add(_MODES[word])
         elif word[0] in "+-" and word[1:] in (*names, FIXES):
             switches[word[1:]] = word[0] == "+"
-        else:
+        elif word != STRICT:
             raise ValueError(
                 f"{VARIABLE}: unknown word {word!r}. The modes are on, exact and off (or 1, 0, true, false). "
-                f"+{FIXES} turns on every fix. "
+                f"+{FIXES} turns on every fix, and {STRICT} refuses to start without a needed patch. "
                 f"+NAME and -NAME switch one of these patches: {', '.join(names)}."
             )
     if len(modes) > 1:
         raise ValueError(f"{VARIABLE}: give one mode, not {' and '.join(sorted(modes))}.")
-    return (modes.pop() if modes else "on"), switches
+    return mode_of(setting), switches
+
+
+def mode_of(setting: str) -> str:
+    return next((_MODES[word] for word in _words(setting) if word in _MODES), "on")
+
+
+def wants_strict(setting: str) -> bool:
+    return STRICT in _words(setting)
+
+
+def refusal(lost: Mapping[str, str]) -> str:
+    reasons = "".join(f"\n  {name}: {reason}." for name, reason in lost.items())
+    return f"sglang_vl_fastpath: {STRICT} refuses to start without these:{reasons}"
+
+
+def _words(setting: str) -> list[str]:
+    return [word for part in setting.split(",") if (word := "".join(part.lower().split()))]

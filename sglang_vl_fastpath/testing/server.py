@@ -150,7 +150,7 @@ class Server:
         return ServerError(f"{what}; its last lines:\n" + "\n".join(self.log().splitlines()[-40:]))
 
     def patches(self, event: str) -> dict[int, set[str]]:
-        """By process id, the patches that the log reports as `patched` or as `using`."""
+        """By process id, the patches that the log reports as `patched`, in a summary, or as `using`."""
         found: dict[int, set[str]] = {}
         for pid, names in re.findall(rf"sglang_vl_fastpath\[pid (\d+)\] INFO: {event} ([\w, ]+)", self.log()):
             found.setdefault(int(pid), set()).update(names.split(", "))

@@ -6,6 +6,7 @@ import sglang_vl_fastpath
 from sglang_vl_fastpath.patcher import interfaces, matching, source
 from sglang_vl_fastpath.patches import PATCHES, upstream
 from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
+from sglang_vl_fastpath.patches.reporting.records import REPORTS
 from sglang_vl_fastpath.patches.upstream import TRAITS
 from support import needs_sglang
 
@@ -37,7 +38,7 @@ class TestDigests(unittest.TestCase):
             self.assertLessEqual(wrapped, declared | {"__init__", "_apply"}, patch.name)
 
     def test_every_protocol_with_a_home_is_checked_by_some_patch(self):
-        named = [name for p in PATCHES for name in (*p.reads, *sum(p.traits.values(), ()))]
+        named = [name for p in (*PATCHES, *REPORTS) for name in (*p.reads, *sum(p.traits.values(), ()))]
         checked = {name.partition("@")[0].partition(":")[2] for name in named}
         homed = {
             protocol.__name__ for protocol in interfaces._homes if protocol.__module__ == upstream.__name__

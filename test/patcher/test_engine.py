@@ -119,7 +119,7 @@ class TestEngine(unittest.TestCase):
     def test_before_the_import(self):
         self.engine.apply("on")
         self.assertEqual((self.states(), self.name in sys.modules), (["pending", "pending"], False))
-        with self.assertLogs("sglang_vl_fastpath", "INFO") as logs:
+        with self.assertLogs("sglang_vl_fastpath", "DEBUG") as logs:
             self.assertEqual(self.results(), [-2, -2, -20, -10])
         self.assertIn("patched negate, extra", logs.output[0])
         self.assertEqual((self.states(), self.engine.status()[0].calls), (["applied", "applied"], 4))

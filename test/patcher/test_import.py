@@ -90,6 +90,16 @@ class TestImport(unittest.TestCase):
         self.assertEqual(done.stdout.strip(), f"off: {switched_off}", done.stderr)
 
     @needs_sglang
+    def test_strict_stops_where_it_could_not_be_enforced(self):
+        code = (
+            "from sglang.srt.managers.tokenizer_manager import TokenizerManager as Manager; "
+            "Manager.__init__ = lambda self: None; import sglang_vl_fastpath"
+        )
+        done = run_python("-c", code, setting="strict")
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, "strict refuses to start(?s:.*)the http process's report")
+
+    @needs_sglang
     def test_another_plugins_hook_on_a_target_keeps_working(self):
         done = run_python("-c", ANOTHER_PLUGIN)
         self.assertEqual(done.stdout.splitlines()[-2:], ["[1, 5, 9] 1", "[1, 5, 9] 0"], done.stderr[-2000:])

@@ -17,6 +17,8 @@ class TestSettings(unittest.TestCase):
             *((setting, DEFAULT) for setting in ("", "on", "1", " TRUE ", "on,")),
             *((setting, set()) for setting in ("off", "0", "False")),
             ("Exact", EXACT),
+            ("strict", DEFAULT),
+            ("exact, Strict", EXACT),
             ("on, + Triton", ALL - FIXES),
             ("+triton,+fixes", ALL),
             ("exact,+fixes", EXACT | FIXES),
@@ -47,7 +49,7 @@ class TestSettings(unittest.TestCase):
     def test_selection(self, setting, expected):
         self.assertEqual(ALL - switched_off(setting, PATCHES).keys(), expected)
 
-    @parameterized.expand(["fast", "on,+nothing", "on,triton", "on,-", "on;+triton"])
+    @parameterized.expand(["fast", "on,+nothing", "on,triton", "on,+strict", "on,-", "on;+triton"])
     def test_an_unknown_word_lists_the_valid_ones(self, setting):
         with self.assertRaisesRegex(ValueError, "on, exact and off.*cu_seqlens, qwen_mrope"):
             switched_off(setting, PATCHES)

@@ -2,6 +2,8 @@ import importlib.metadata
 import json
 import unittest
 
+from parameterized import parameterized
+
 from sglang_vl_fastpath.patches import PATCHES
 from support import run_python
 from support.cards import pretending
@@ -23,8 +25,19 @@ sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrop
 """
 
 
-def cli(*arguments, setting=None):
-    return run_python("-m", "sglang_vl_fastpath", *arguments, setting=setting, env=QUICK_BOOT)
+# `status`, as if an upgrade had changed one function
+AFTER_AN_UPGRADE = """
+import sys
+from sglang_vl_fastpath import commands
+from sglang_vl_fastpath.patcher import source
+digest = source.digest
+source.digest = lambda folder, target: "new" if "index_glm4v" in target else digest(folder, target)
+sys.exit(commands.main(["status", *sys.argv[1:]]))
+"""
+
+
+def cli(*arguments, setting=None, env=None):
+    return run_python("-m", "sglang_vl_fastpath", *arguments, setting=setting, env=QUICK_BOOT | (env or {}))
 
 
 class TestStatus(unittest.TestCase):
@@ -38,6 +51,39 @@ class TestStatus(unittest.TestCase):
         self.assertEqual(rows["glm_mrope"]["reason"], "switched off with -glm_mrope")
         self.assertEqual(rows["glm4v_norm"]["state"], "off")
         self.assertRegex(report["versions"]["sglang"], r"^\d")
+        self.assertEqual(list(report), ["versions", "setting", "patches"])
+
+    @parameterized.expand(
+        [
+            (
+                None,
+                "",
+                "`sglang serve` would patch nothing, because SGLANG_VL_FASTPATH is not set; `import .* apply",
+            ),
+            ("on", "other", "`sglang serve` would patch nothing, because SGLANG_PLUGINS leaves out"),
+            ("on", "other, sglang_vl_fastpath", r"`sglang serve` and `import \w+` would apply (\d+) of \1 "),
+            ("off", "", r"`sglang serve` and `import \w+` would patch nothing"),
+        ]
+    )
+    def test_the_first_line_says_what_each_way_of_starting_does(self, setting, plugins, expected):
+        done = cli("status", "--strict", setting=setting, env={"SGLANG_PLUGINS": plugins})
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertRegex(done.stdout.splitlines()[0], f"^{expected}")
+
+    @parameterized.expand(
+        [
+            ("on", [], 0, "^$"),
+            ("on", ["--strict", "--json"], 1, "glm_mrope would be skipped"),
+            ("on,-glm_mrope", ["--strict"], 0, "^$"),
+            ("on", ["--strict", "--require", "qwen_mrope,media_cache"], 0, "^$"),
+            ("on", ["--require", "qwen_mrope,video_time"], 1, "video_time would be off"),
+            ("on", ["--require", "qwen"], 2, "no patch is named 'qwen'"),
+        ]
+    )
+    def test_gating_a_build(self, setting, flags, code, message):
+        done = run_python("-c", AFTER_AN_UPGRADE, *flags, setting=setting)
+        self.assertEqual(done.returncode, code, done.stderr)
+        self.assertRegex(done.stderr, message)
 
 
 class TestVerify(unittest.TestCase):

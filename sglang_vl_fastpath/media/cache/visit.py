@@ -18,6 +18,7 @@ class Cache:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.hits = self.misses = 0
+        self.reported = (0, 0, 0)  # the hits, misses and evictions that the metrics have
         self.in_flight: dict[str, asyncio.Future[Entry | None]] = {}  # only the event loop uses it
         self._sightings: cachetools.LRUCache[str, int] = cachetools.LRUCache(_MOST_SIGHTINGS)
         self._lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -15,6 +16,7 @@ from sglang_vl_fastpath.media.admission import Admission, Lane, Release, held_by
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.clips import is_reader, on_gpu
+from sglang_vl_fastpath.patches.reporting.figures import ADMISSION_WAIT
 
 _T = TypeVar("_T")
 _SHARE_OF_MEMORY = 4  # videos in preparation may hold a quarter
@@ -50,9 +52,13 @@ class Workers:
 
     async def admit(self, videos: list[object]) -> Release:
         readers = [video for video in videos if is_reader(video)]  # other frames are in memory already
-        if any(map(on_gpu, readers)):
-            return await self._gpu.enter(1)
-        return await self._host.enter(sum(map(self._held_bytes, readers)))
+        start = time.monotonic()
+        try:
+            if any(map(on_gpu, readers)):
+                return await self._gpu.enter(1)
+            return await self._host.enter(sum(map(self._held_bytes, readers)))
+        finally:  # also for a client that gave up waiting
+            ADMISSION_WAIT.observe(time.monotonic() - start)
 
     async def run(self, function: Callable[..., _T]) -> _T:
         return await self._executor.run(function)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from sglang_vl_fastpath.patcher import metrics
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.reporting.figures import PASSES_SAVED
 from sglang_vl_fastpath.patches.upstream import Item
 
 Pieces = list[torch.Tensor]
@@ -45,9 +47,12 @@ def chunk_rows(
         _Chunk(model, embedding_items[first:last], start, start + length)
         for first, last, start, length in zip(items_size, items_size[1:], prefix_length, extend_length)
     ]
-    if not any(chunk.is_moved for chunk in chunks) or not _may_engage(site.patch):
+    if not any(chunk.is_moved for chunk in chunks) or not may_engage(site.patch):
         return stock(prefix_length, extend_length)
     site.patch.ran()
+    if metrics.is_started:
+        room = getattr(load(upstream.Schedule).embedding_cache, "max_size", 0)
+        PASSES_SAVED.add(sum(chunk.passes_saved(room) for chunk in chunks))
     if any(chunk.will_hold for chunk in chunks):
         _drop_strays(model, embedding_items)
     try:
@@ -128,6 +133,14 @@ class _Chunk:
     def will_hold(self) -> bool:
         return self.made_until > self._stop
 
+    def passes_saved(self, cache_bytes: int) -> int:
+        """A lower bound: an item that fits into stock's embedding cache might have come from there."""
+        return sum(
+            _rows(item, 0, _end(item)) * pieces[0][0].nbytes > cache_bytes
+            for item, _, pieces in self._holding
+            if _rows(item, self._start, self._stop)
+        )
+
     def _left(self, item: Item) -> int:
         return _rows(item, self._start, _end(item))
 
@@ -194,7 +207,7 @@ def _model_of(encode: Callable[..., object]) -> object:
     return model if is_plain and is_ours and not isinstance(model, load(upstream.Pruning).EVS) else None
 
 
-def _may_engage(patch: AppliedPatch) -> bool:
+def may_engage(patch: AppliedPatch) -> bool:
     try:
         doubt = _doubt(patch)
     except AttributeError as error:  # SGLang makes its groups of settings at run time

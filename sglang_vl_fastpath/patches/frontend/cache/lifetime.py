@@ -12,11 +12,13 @@ from sglang_vl_fastpath.media.cache.budget import budget
 from sglang_vl_fastpath.media.cache.store import Store
 from sglang_vl_fastpath.media.cache.visit import Cache
 from sglang_vl_fastpath.media.shared_memory import SHM
+from sglang_vl_fastpath.patcher import metrics
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+from sglang_vl_fastpath.patches.reporting import figures
 
 _CACHE = "fastpath_cache"  # on a processor, and so on the shallow copies that some adapters make of it
 caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
@@ -54,6 +56,18 @@ def clear(site: Site, self: upstream.Caching) -> None:
     site.original(self)
     if cache := cache_of(self):
         cache.clear()
+        report(cache)
+
+
+def report(cache: Cache) -> None:
+    """Bring the metrics up to date. Only the event loop calls this."""
+    if metrics.is_started:
+        counts = cache.hits, cache.misses, cache.store.evictions
+        counters = figures.CACHE_HITS, figures.CACHE_MISSES, figures.CACHE_EVICTIONS
+        for counter, now, before in zip(counters, counts, cache.reported):
+            counter.add(now - before)
+        cache.reported = counts
+        figures.CACHE_BYTES.set(cache.store.size)
 
 
 def shutdown(site: Site, self: upstream.Caching) -> None:

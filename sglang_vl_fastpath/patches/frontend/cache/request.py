@@ -13,7 +13,7 @@ from sglang_vl_fastpath.media.cache.visit import Visit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
+from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of, report
 from sglang_vl_fastpath.patches.frontend.cache.plan import Plan, Unfinished, in_force
 from sglang_vl_fastpath.patches.frontend.workers import discard
 
@@ -29,7 +29,9 @@ async def with_cache(
     if patch is None or (cache := cache_of(owner)) is None:
         return await prepare()
     plan = Plan(patch, Visit(cache, _scope(patch, cast(upstream.Caching, owner), request)), request)
-    with job.continued(plan=plan), contextlib.closing(plan.visit):
+    with job.continued(plan=plan), contextlib.ExitStack() as ending:
+        ending.callback(report, cache)
+        ending.callback(plan.visit.close)
         output = await prepare()
         try:
             await _finish(plan)

@@ -1,0 +1,24 @@
+"""Hooks that run once a process knows its model. They change no behaviour, so no setting lists them."""
+
+from sglang_vl_fastpath.patcher.records import Patch, module_of
+from sglang_vl_fastpath.patches.naming import MANAGER, adapter, protocols
+
+
+def _hook(role: str, server: str) -> Patch:
+    return Patch(
+        f"the {role} process's report",
+        "exact",
+        "all",
+        why="SGLang tells a plugin neither which model a process serves, nor when it has started.",
+        retire_when="stock has a plugin hook for that",
+        module=module_of(server),
+        wraps={f"{server}.__init__": adapter(f"reporting.summary:{role}")},
+        reads=protocols(f"Server@{server}", "Observing"),
+    )
+
+
+REPORTS = (
+    _hook("http", f"{MANAGER}:TokenizerManager"),
+    _hook("scheduler", "sglang.srt.managers.scheduler:Scheduler"),
+    _hook("encoder", "sglang.srt.disaggregation.encoder.server:MMEncoder"),
+)

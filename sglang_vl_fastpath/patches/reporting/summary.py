@@ -1,0 +1,73 @@
+"""Runs when a process has started, and knows the model that it serves."""
+
+import os
+from functools import partial
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.patcher import metrics
+from sglang_vl_fastpath.patcher.engine import Status
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.log import logger
+from sglang_vl_fastpath.patcher.settings import mode_of, refusal, wants_strict
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.determinism import why_exact
+from sglang_vl_fastpath.patches.families import serves, tower_of
+from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
+from sglang_vl_fastpath.patches.scheduler import encode_once
+
+_engine = sglang_vl_fastpath._engine
+
+
+def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwargs: object) -> None:
+    site.original(self, *args, **kwargs)
+    model_type = self.model_config.hf_config.model_type
+    if role == "scheduler" and tower_of(model_type) and (patch := _engine.applied("encode_once")):
+        encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
+    rows = _for_model(_engine.status(), model_type)
+    if wants_strict(_engine.setting) and tower_of(model_type):
+        # The HTTP process also reads ahead for the others, which may take minutes to load their weights.
+        ahead = _for_model(_engine.forecast(), model_type) if role == "http" else []
+        if lost := _lost(ahead) | _lost(rows):
+            raise RuntimeError(refusal(lost))
+    applied = [row.name for row in rows if row.state == "applied" and row.name not in _lost(rows)]
+    logger.info(
+        "%s; %s; version %s; setting %s",
+        f"patched {', '.join(applied)}" if applied else "nothing is patched",
+        f"the {role} process of {model_type}{'' if tower_of(model_type) else ', which we do not cover'}",
+        sglang_vl_fastpath.__version__,
+        _engine.setting or "on",
+    )
+    if (
+        load(upstream.Observing).get_observability().enable_metrics
+        and "PROMETHEUS_MULTIPROC_DIR" in os.environ
+    ):
+        _start_metrics(role, rows)
+
+
+http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+
+
+def _for_model(rows: list[Status], model_type: str) -> list[Status]:
+    return [row for row in rows if row.state != "off" and serves(row.models, model_type)]
+
+
+def _lost(rows: list[Status]) -> dict[str, str]:
+    """The patches that are skipped, or in place and bypassed, each with the reason."""
+    unused = {row.name: patch.unused for row in rows if (patch := _engine.applied(row.name)) and patch.unused}
+    return unused | {row.name: row.reason for row in rows if row.state == "skipped"}
+
+
+def _start_metrics(role: str, rows: list[Status]) -> None:
+    is_first = not metrics.is_started  # a process may start several engines in turn
+    metrics.start()
+    mode = mode_of(_engine.setting)
+    metrics.INFO.set(
+        1, sglang_vl_fastpath.__version__, "exact" if mode == "on" and why_exact() else mode, role
+    )
+    for row in rows:
+        if row.state != "pending":  # another process runs that one
+            patch = _engine.applied(row.name)
+            metrics.APPLIED.set(row.name not in _lost(rows), row.name)
+            metrics.FAST_CALLS.add(row.calls * is_first, row.name)
+            metrics.STOCK_CALLS.add(patch.left_to_stock.total() * is_first if patch else 0, row.name)

@@ -1,0 +1,128 @@
+"""What an operator sees: the summary, the metrics, and a boot that `strict` stops."""
+
+import os
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import sglang
+from parameterized import parameterized
+from prometheus_client.parser import text_string_to_metric_families
+
+import sglang_vl_fastpath
+from sglang_vl_fastpath.testing import answers, parts
+from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.server import ServerError
+from support.servers import SERVE, ServerTestCase, ask, booted, server_for
+
+FAMILY = "qwen3_vl"
+PAGE = Path(__file__).parents[2] / "docs/deployment.md"
+HOOK_A_TOWER = """
+from sglang.srt.models.{} import {} as Tower
+stock = Tower.forward
+Tower.forward = lambda *args, **kwargs: stock(*args, **kwargs)
+"""
+
+
+def scrape(server):
+    """Our samples, by their name and their labels' values."""
+    families = text_string_to_metric_families(server.get("/metrics").text)
+    samples = [
+        one for family in families for one in family.samples if one.name.startswith("sglang_vl_fastpath_")
+    ]
+    return Counter(
+        {
+            (
+                one.name.removeprefix("sglang_vl_fastpath_"),
+                *dict(sorted(one.labels.items())).values(),
+            ): one.value
+            for one in samples
+        }
+    )
+
+
+def changed_sglang():
+    """A copy of SGLang in which the code of one patch differs, as after an upgrade."""
+    folder = parts.scratch() / "upgraded"
+    shutil.copytree(Path(sglang.__file__).parent, folder / "sglang", copy_function=os.symlink)
+    file = folder / "sglang/srt/models/qwen3_vl.py"
+    text, count = re.subn(
+        r"(    def rot_pos_emb\((?s:.*?):\n)(?=        \S)", r"\1        _ = 0\n", file.read_text()
+    )
+    assert count == 1
+    file.unlink()  # it is a link to the installed one
+    file.write_text(text)
+    return folder
+
+
+class TestReports(ServerTestCase):
+    def test_the_summary_and_the_metrics(self):
+        env = {"SGLANG_VL_FASTPATH_CACHE_MB": "24", "SGLANG_VLM_CACHE_SIZE_MB": "0"}
+        # A patch that only another family needs is skipped, which `strict` allows.
+        prelude = HOOK_A_TOWER.format("glm4v", "Glm4vVisionModel")
+        server = server_for(FAMILY, "exact,strict", "--enable-metrics", env=env, command=SERVE)
+        quiet = server_for(FAMILY, "on,strict", prelude=prelude)
+        with booted(server, quiet):
+            summaries = re.findall(
+                r"\[pid (\d+)\] INFO: patched (.*); the (\w+) process of qwen3_vl;", server.log()
+            )
+            self.assertEqual(sorted(role for _, _, role in summaries), ["http", "scheduler"])
+            self.assertEqual(server.log().count("INFO: patched"), len({pid for pid, _, _ in summaries}))
+            self.assertNotRegex(" ".join(names for _, names, _ in summaries), "glm|qwen2")
+            self.check_the_metrics(server)
+            self.assertIn("skipped glm4v_layout", quiet.log())
+            self.assertEqual(quiet.get("/metrics").status_code, 404)
+
+    def check_the_metrics(self, server):
+        before, passes = scrape(server), sum(server.tower_passes().values())
+        version = sglang_vl_fastpath.__version__
+        self.assertEqual([before["info", "exact", role, version] for role in ("http", "scheduler")], [1, 1])
+        self.assertEqual({value for key, value in before.items() if key[0] == "patch_applied"}, {1})
+
+        video = answers.request(FAMILIES[FAMILY], [], [mp4_clip(192, 128, 100)])
+        ask(server, video)
+        chunks = -(-server.post("/generate", video).json()["meta_info"]["prompt_tokens"] // 256)
+        grown = scrape(server) - before
+        self.assertEqual(sum(server.tower_passes().values()) - passes, 1)
+        self.assertEqual(grown["tower_passes_saved_total",], chunks - 1)
+        self.assertEqual((grown["cache_hits_total",], grown["cache_misses_total",]), (1, 1))
+        self.assertEqual(grown["video_admission_wait_seconds_count",], 1)
+        self.assertEqual(grown["fast_calls_total", "qwen_checks"], 2)  # from the HTTP process
+        self.assertEqual(grown["fast_calls_total", "qwen3_vl_layout"], 1)  # from the scheduler
+
+        for seed in range(6):
+            ask(server, answers.request(FAMILIES[FAMILY], [encode_image(picture(640, 640, seed))]))
+        after = scrape(server)
+        self.assertTrue(after["cache_evictions_total",] and 0 < after["cache_bytes",] <= 24 << 20, after)
+        self.assertEqual(after.keys(), before.keys())  # no request adds a series
+        server.post("/flush_cache?timeout=60").raise_for_status()
+        self.assertEqual(scrape(server)["cache_bytes",], 0)
+
+        documented = set(re.findall(r"sglang_vl_fastpath_(\w+)", PAGE.read_text())) - {"plugin"}
+        self.assertLessEqual(documented, {name for name, *_ in after})
+
+
+class TestStrict(ServerTestCase):
+    def assert_refuses(self, server, reason):
+        self.addCleanup(server.stop)
+        self.assertRaises(ServerError, server.start().wait, 600)
+        self.assertNotIn(server.process.poll(), (None, 0))
+        self.assertRegex(server.log(), rf"strict refuses to start(?s:.*){reason}")
+
+    @parameterized.expand([("on,strict,-qwen_mrop", "-qwen_mrop"), ("on,stritc", "stritc")])
+    def test_a_typo_stops_sglang_serve(self, setting, word):
+        self.assert_refuses(server_for(FAMILY, setting, command=SERVE), f"unknown word '{word}'")
+
+    def test_an_upgrade_that_loses_a_needed_patch_stops_sglang_serve(self):
+        command = ["bash", "-c", f'PYTHONPATH={changed_sglang()}:$PYTHONPATH exec "$@"', "-", *SERVE]
+        self.assert_refuses(
+            server_for(FAMILY, "on,strict", command=command), "qwen3_vl_layout: .*rot_pos_emb differs"
+        )
+
+    def test_so_does_a_hook_by_someone_else(self):
+        prelude = HOOK_A_TOWER.format("qwen3_vl", "Qwen3VLMoeVisionModel")
+        self.assert_refuses(
+            server_for(FAMILY, "on,strict", prelude=prelude), "someone else has already patched"
+        )
