@@ -98,6 +98,8 @@ def repeated_media(family: str, patched: Patched) -> None:
     def prepare() -> Any:
         with contextlib.closing(parts.Processor(family)) as processor:
             results = [processor.prepared(*turn) for turn in turns]
+            for item in (item for result in results for item in result["items"]):
+                item["feature"] = item["feature"].cpu()  # a hit does not travel on the card
             if processor.cache and processor.cache.store.size and not processor.cache.hits:
                 raise AssertionError("media that was sent again was not found")
             return results

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -37,8 +38,8 @@ def video_time(fixed: Fixed) -> None:
 
 
 def clear_background(fixed: Fixed) -> None:
-    white = _stock("qwen3_vl", _png(Image.new("RGB", (64, 64), "white")))
-    with fixed("qwen3_vl") as processor:
+    white = _stock("qwen2_5_vl", _png(Image.new("RGB", (64, 64), "white")))
+    with fixed("qwen2_5_vl") as processor:
         assert_identical(processor.prepared(_png(Image.new("RGBA", (64, 64)))), white)
 
 
@@ -56,16 +57,18 @@ def request_options(fixed: Fixed) -> None:
 
 
 def long_videos(fixed: Fixed) -> None:
-    """Under a limit so low that a short clip passes it."""
+    """Under a limit so low that a short clip passes it. GLM's video is streamed on every device."""
+    if not importlib.util.find_spec("sglang.srt.multimodal.media_budget"):
+        return  # SGLang 0.5 has no such limit
     from sglang.srt.multimodal import media_budget
 
-    clip, config = gif_clip(640, 480, 4), {"video": {"max_pixels": 56 * 56, "min_pixels": 28 * 28}}
-    with contextlib.closing(parts.Processor("qwen2_vl", mm_process_config=config)) as processor:
+    clip, config = gif_clip(640, 480, 12), {"video": {"max_tokens_per_frame": 16}}
+    with contextlib.closing(parts.Processor("glm4v", mm_process_config=config)) as processor:
         unlimited = processor.prepared(videos=[clip])
     with (
         mock.patch.object(media_budget, "MAX_DECODED_BYTES", 640 * 480 * 3 * 3),
         mock.patch("os.cpu_count", return_value=2),  # each decoder holds a frame
-        fixed("qwen2_vl", mm_process_config=config) as processor,
+        fixed("glm4v", mm_process_config=config) as processor,
     ):
         assert_identical(processor.prepared(videos=[clip]), unlimited)
 

@@ -41,9 +41,10 @@ def match(patch: Patch, folders: Folders, recorded: Recorded) -> dict[str, bool]
             releases[label]["traits"] for label in _match_package(patch, package, folders[package], releases)
         ]
         for name in patch.traits if package == host else ():
-            if len({found[name] for found in alike}) > 1:
+            answers = {found[name] for found in alike if name in found}  # a new trait is recorded one by one
+            if len(answers) != 1:
                 raise Mismatch(f"releases with this code differ in {name}. Please report this")
-            traits[name] = alike[0][name]
+            traits[name] = answers.pop()
     gated = [protocol for name, protocols in patch.traits.items() if traits[name] for protocol in protocols]
     found = [
         problem for protocol in (*patch.reads, *gated) for problem in interfaces.problems(protocol, folders)

@@ -28,6 +28,7 @@ class ProcessorFamily(NamedTuple):
     marks: Mapping[str, tuple[str, str]] = MappingProxyType({})
     # What its `_checks` patch wraps and asks beyond the usual
     check_wraps: Mapping[str, str] = MappingProxyType({})
+    check_relies_on: tuple[str, ...] = ()
     check_reads: tuple[str, ...] = ()
     check_traits: Mapping[str, tuple[str, ...]] = MappingProxyType({})
 
@@ -79,13 +80,15 @@ QWEN = ProcessorFamily(
     marks=dict.fromkeys(("image", "video"), ("<|vision_start|>", "<|vision_end|>")),
     check_wraps={
         f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.checks.adapters:preprocess_video"),
+        f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch": adapter("fixes.identities:of_images"),
         f"{_QWEN_MODULE}:smart_resize": adapter("fixes.thin_videos:smart_resize"),
         f"{_QWEN_MODULE}:QwenVLImageProcessor.legacy_load_mm_data": adapter(
             "fixes.image_tag:load_despite_the_tag"
         ),
     },
-    check_reads=("QwenVideo", "QwenSizes"),
-    check_traits={"sizes_qwen3_video": protocols("Qwen3Video")},
+    check_relies_on=(f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch#feature_hash",),
+    check_reads=("QwenVideo", "QwenSizes", f"ArtifactMaker@{_QWEN_MODULE}:QwenVLImageProcessor"),
+    check_traits={"sizes_qwen3_video": protocols("Qwen3Video"), "hashes_all_inputs": ()},
 )
 GLM = ProcessorFamily(
     prefix="glm",

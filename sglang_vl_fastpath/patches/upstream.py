@@ -22,6 +22,7 @@ TRAITS = {
     "limits_decoded_bytes": "the video decoder refuses too many decoded bytes in one call",
     "budgets_media_bytes": "the loader counts the bytes of a request's media against a limit",
     "sizes_qwen3_video": "it has `preprocess_qwen3_vl_video_sync`",
+    "hashes_all_inputs": "an item's identity covers its features and its timing",
     "casts_pixels": "the processor casts pixels to the model's type",
     "media_thread_pools": "the processor's threads inherit their caller's context and select its GPU",
     "cuda_pool_per_call": "each processor call makes and destroys a GPU memory pool",
@@ -364,8 +365,20 @@ class Checked(Protocol):
     def process_and_combine_mm_data(self, base_output: Loaded, *args: object) -> Any: ...
     async def legacy_load_mm_data(self, *args: object, prompt: str, multimodal_tokens: object) -> Any: ...
     async def fast_load_mm_data(self, *args: object, prompt: str, multimodal_tokens: object) -> Any: ...
+    async def process_mm_data_async(self, *args: object) -> Any: ...
+    def compute_mrope_positions(self, input_ids: Sequence[int], mm_items: list[Item]) -> object: ...
     def _load_single_item(self, data: object, modality: object) -> Any: ...
     def _is_preprocessed_input(self, data: object) -> bool: ...
+
+
+@defined_in(f"{_SRT}.multimodal.media_artifacts.base")
+class ImageLoader(Protocol):
+    load_image: Callable[..., tuple[object, object]]
+
+
+@defined_in()
+class ArtifactMaker(Protocol):
+    def prepare_artifact_batch(self, entries: list[Any], *args: object) -> list[Artifact]: ...
 
 
 @defined_in(f"{_SRT}.multimodal.processors.qwen_vl")

@@ -35,7 +35,7 @@ class TestDigests(unittest.TestCase):
             protocols = [*patch.reads, *(name for gated in patch.traits.values() for name in gated)]
             declared = {name for protocol in protocols for name in interfaces.describe(protocol)[2]}
             wrapped = {target.replace(":", ".").rpartition(".")[2] for target in patch.wraps}
-            self.assertLessEqual(wrapped, declared | {"__init__", "_apply"}, patch.name)
+            self.assertLessEqual(wrapped, declared | {"__init__", "__getitem__", "_apply"}, patch.name)
 
     def test_every_protocol_with_a_home_is_checked_by_some_patch(self):
         named = [name for p in (*PATCHES, *REPORTS) for name in (*p.reads, *sum(p.traits.values(), ()))]

@@ -1,6 +1,7 @@
 """What importing the package does, each time in a new process."""
 
 import importlib.util
+import inspect
 import unittest
 from pathlib import Path
 
@@ -130,6 +131,7 @@ class TestSglang(unittest.TestCase):
         sglang_vl_fastpath.apply("on,+triton,+fixes")
         self.addCleanup(sglang_vl_fastpath.revert)
         self.assertEqual({row.state for row in sglang_vl_fastpath.status()}, {"applied"})
-        self.assertEqual([function.__wrapped__ for function in bound()], stock)
+        self.assertEqual([inspect.unwrap(function) for function in bound()], stock)
+        self.assertFalse(set(bound()) & set(stock))
         sglang_vl_fastpath.revert()
         self.assertEqual(bound(), stock)

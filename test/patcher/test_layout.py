@@ -46,4 +46,4 @@ class TestLayout(unittest.TestCase):
             if name.partition(".")[0] in MAY_IMPORT:
                 foreign = [other for other in imported(file) if other.partition(".")[0] == "sglang"]
                 self.assertEqual(foreign, [], name)
-                self.assertNotRegex(file.read_text(), r"__version__|metadata\.version", name)
+                self.assertNotRegex(file.read_text(), r"(?<!fastpath\.)__version__|metadata\.version", name)

@@ -2,6 +2,7 @@
 
 from PIL import Image
 
+from sglang_vl_fastpath.patches.fixes.identities import as_corrected
 from sglang_vl_fastpath.patches.frontend.checks.call import Call
 
 _OPAQUE = 255
@@ -19,5 +20,4 @@ def correct(call: Call, image: Image.Image) -> Image.Image:
         return image
     white = Image.new("RGB", image.size, "white")
     white.paste(colours, mask=alpha)
-    white.info = {key: value for key, value in image.info.items() if key == "exif"}
-    return white
+    return as_corrected(white, image, "clear_background")

@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image
 
+from sglang_vl_fastpath.patches.fixes.identities import as_corrected
 from sglang_vl_fastpath.patches.frontend.checks.call import Call
 
 
@@ -17,5 +18,4 @@ def correct(call: Call, image: Image.Image) -> Image.Image:
     grey = Image.fromarray((values >> 8).astype(np.uint8))
     if isinstance(clear := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
-    grey.info = {key: value for key, value in image.info.items() if key == "exif"}
-    return grey
+    return as_corrected(grey, image, "deep_grey")

@@ -97,9 +97,14 @@ def _checks(family: ProcessorFamily) -> Patch:
             **family.check_wraps,
         },
         # The fixes change what it is given, and read what it returns.
-        relies_on=(f"{processor}.process_mm_data_async", f"{processor}.compute_mrope_positions"),
+        relies_on=(
+            f"{processor}.process_mm_data_async",
+            f"{processor}.compute_mrope_positions",
+            *family.check_relies_on,
+        ),
         reads=protocols(
             f"Checked@{processor}",
+            "ImageLoader",
             "Output",
             "Item",
             "Loaded",

@@ -197,7 +197,8 @@ class TestVideos(FixTestCase):
         self.assertEqual(last, 65536)
 
     def test_the_operators_limit_on_a_clips_pixels_holds(self):
-        limit = "sglang.srt.multimodal.qwen_vl_media_processing.VIDEO_TOTAL_PIXELS"
+        module = "processors.qwen_vl" if is_old_line() else "qwen_vl_media_processing"
+        limit = f"sglang.srt.multimodal.{module}.VIDEO_TOTAL_PIXELS"  # which SGLang reads on import
         with mock.patch.dict(os.environ, VIDEO_MAX_PIXELS="500000"), mock.patch(limit, 500000):
             [[t, h, w]] = grids(
                 self.fixed("qwen3_video_size", "qwen3_vl", [], [mp4_clip(640, 480, 8, fps=2)])
@@ -365,3 +366,10 @@ class TestAllFixes(FixTestCase):
             [after] = processor.prepared([png(black_text())])["items"]
         self.assertFalse(torch.equal(before["feature"], after["feature"]))
         self.assertNotEqual(before["pad_value"], after["pad_value"])
+
+    def test_a_video_with_corrected_times_has_an_identity_of_its_own(self):
+        clip = mp4_clip(96, 64, 16, fps=2)
+        [stock] = self.stock("qwen2_5_vl", [], [clip])["items"]
+        [fixed] = self.fixed("video_time", "qwen2_5_vl", [], [clip])["items"]
+        assert_identical(fixed["feature"], stock["feature"])
+        self.assertNotEqual(fixed["pad_value"], stock["pad_value"])

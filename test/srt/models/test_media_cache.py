@@ -98,7 +98,8 @@ class TestResults(CacheTestCase):
                 (IMAGES[:1], [], "no mark"),
                 (IMAGES[:1], [], "the old mark: <image>"),
             ]
-            return [outcome(processor.prepared, *call) for call in calls * 2]
+            results = [outcome(processor.prepared, *call) for call in calls * 2]
+            return [ValueError if result is TypeError else result for result in results]  # as the checks do
 
         self.assertGreater(self.compare(family, scenario)[0], 5)
 

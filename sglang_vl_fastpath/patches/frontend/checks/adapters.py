@@ -15,6 +15,7 @@ from sglang_vl_fastpath.patches.fixes import (
     dropped_media,
     expanded_ids,
     frame_lists,
+    identities,
     image_tag,
     qwen3_video_size,
     request_options,
@@ -58,6 +59,7 @@ async def process_mm_data_async(site: Site, self: upstream.Processor, *args: obj
     except ValueError:
         discard(self, output)
         raise
+    identities.of_videos(call, output)
     return output
 
 

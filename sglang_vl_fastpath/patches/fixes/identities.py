@@ -1,0 +1,51 @@
+"""Keeps a corrected item from sharing the prefix cache with stock's version of it.
+
+SGLang 1.0 hashes all that the model gets. SGLang 0.5 knows some images by their file's bytes, and a video by
+its pixels without their timing.
+"""
+
+import dataclasses
+import zlib
+from typing import Any, cast
+
+from PIL import Image
+
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend.checks.call import Call
+
+_MARK = "sglang_vl_fastpath"
+
+
+def as_corrected(image: Image.Image, original: Image.Image, fix: str) -> Image.Image:
+    image.info = {key: value for key, value in original.info.items() if key == "exif"}
+    image.info[_MARK] = f"{original.info.get(_MARK, '')}+{fix}"
+    return image
+
+
+def of_images(site: Site, self: object, entries: list[Any], *args: object, **kwargs: object) -> list[Any]:
+    artifacts = site.original(self, entries, *args, **kwargs)
+    if site.patch.traits["hashes_all_inputs"]:
+        return artifacts
+    marks = [getattr(entry.media, "info", {}).get(_MARK) for entry in entries]
+    return [
+        dataclasses.replace(one, feature_hash=_mixed(one.feature_hash, mark)) if mark else one
+        for one, mark in zip(artifacts, marks)
+    ]
+
+
+def of_videos(call: Call, output: upstream.Output) -> None:
+    if not call.is_for("Qwen2_5_VLProcessor") or call.patch.traits["hashes_all_inputs"]:
+        return
+    if call.video_metadata and call.patch.sibling("video_time"):
+        for item in cast(list[Any], output.mm_items):
+            if (
+                item.hash is not None
+                and (seconds := item.model_specific_data.get("second_per_grid_ts")) is not None
+            ):
+                item.set_hash(_mixed(item.hash, seconds.tolist()))
+                output.padded_input_ids = None  # the scheduler then pads with the new value
+
+
+def _mixed(identity: int, more: object) -> int:
+    return identity ^ zlib.crc32(repr(more).encode())
