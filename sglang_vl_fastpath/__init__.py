@@ -18,7 +18,7 @@ __all__ = ["Status", "apply", "compute_cu_seqlens_from_grid_numpy", "revert", "s
 
 _DIGESTS = os.path.join(os.path.dirname(__file__), "patches", "digests.json")
 _engine = Engine(PATCHES, _DIGESTS, why_exact)
-_reports = Engine(REPORTS, _DIGESTS, why_exact, are_vital=True)  # they enforce `strict` for the patches
+_reports = Engine(REPORTS, _DIGESTS, why_exact)  # they enforce `strict` for the patches
 
 
 def apply(setting: str | None = None) -> None:

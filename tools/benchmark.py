@@ -21,7 +21,7 @@ try:
     from sglang_vl_fastpath.testing.parts import checkpoint
     from sglang_vl_fastpath.testing.server import generated_model_env, generated_model_flags
 except ModuleNotFoundError as missing:
-    sys.exit(f"{missing}. Install the benchmark's needs with: pip install '.[bench]'")
+    sys.exit(f"{missing}. docs/benchmarks.md says what to install.")
 
 
 def at_least(smallest: int) -> Callable[[str], int]:
@@ -122,8 +122,8 @@ def parse_arguments() -> argparse.Namespace:
     args.sglang_flags = [flag for flag in flags if flag != "--"]
     if flags and args.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
-    if any(flag.partition("=")[0] in ("--host", "--port") for flag in flags):
-        parser.error("the benchmark chooses the host and the ports")
+    if any(flag.partition("=")[0] in ("--host", "--port", "--log-level") for flag in flags):
+        parser.error("the benchmark chooses the host and the ports, and reads the log at its usual level")
     if args.command == "ops":
         if args.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or SGLang would put its towers on the GPU

@@ -15,11 +15,10 @@ class Server(NamedTuple):
     is_large_hopper_qwen3: bool  # for which SGLang has defaults of its own
     attention: str | None  # the tower's back end, if it was chosen
     prefill_decode_interval: int
-    transport: str | None
+    may_choose_ipc: bool  # whether the flags leave SGLang free to pick cuda_ipc
     preprocess_cache_mb: int
     embedding_cache_mb: int
-    tp_size: int
-    nnodes: int
+    tower_ranks: int  # over which the tower is sharded
     has_dp_encoder: bool
     has_vit_graph: bool
     has_token_space_processor: bool
@@ -59,7 +58,7 @@ def _decode_interval(server: Server) -> Iterator[Advice]:
             "SGLang sets 22 for Qwen3-VL on this card.",
             "Throughput falls, and running requests pause more often between their tokens.",
             _READ,
-            _trying(flag, "steady_images", "many_clients"),
+            _trying(flag, "steady_images", "--request-rate", "8"),
         )
 
 
@@ -68,7 +67,7 @@ def _caches(server: Server) -> Iterator[Advice]:
         "SGLANG_VLM_CACHE_SIZE_MB=0": server.embedding_cache_mb,
         "--mm-preprocess-cache-size-mb 0": server.preprocess_cache_mb,
     }
-    could_use_ipc = server.is_large_hopper_qwen3 and server.nnodes == 1 and server.transport != "cuda_ipc"
+    could_use_ipc = server.is_large_hopper_qwen3 and server.may_choose_ipc
     if could_use_ipc and (change := " ".join(name for name, size in caches.items() if size)):
         yield Advice(
             change,
@@ -82,7 +81,9 @@ def _caches(server: Server) -> Iterator[Advice]:
 
 
 def _dp_encoder(server: Server) -> Iterator[Advice]:
-    if server.tp_size > 1 and not server.has_dp_encoder and server.tower != "qwen2_vl":  # which ignores it
+    if (
+        server.tower_ranks > 1 and not server.has_dp_encoder and server.tower != "qwen2_vl"
+    ):  # which ignores it
         yield Advice(
             flag := "--mm-enable-dp-encoder",
             "Under tensor parallelism the tower makes two all-reduces a layer, on shards that may be "
@@ -100,8 +101,13 @@ def _shared_memory(server: Server) -> Iterator[Advice]:
             f"/dev/shm has {server.shm_bytes >> 20:,} MiB. The media cache takes a quarter of it at most, "
             "and a feature that does not fit is sent by a slower way.",
             "The media cache then holds up to 4 GiB of the host's memory.",
-            "Counted: a prepared 720p image takes about 10 MiB in bfloat16, and twice that in float32.",
-            ("--second-flags=SGLANG_VL_FASTPATH_CACHE_MB=0", "--workload", "same_pages", "same_video"),
+            "Counted: a prepared 720p image takes about 10 MiB in bfloat16, and twice that in float32. "
+            "Run the check in the larger container, where its first server keeps today's budget.",
+            (
+                f"--first-flags=SGLANG_VL_FASTPATH_CACHE_MB={server.shm_bytes >> 22}",
+                "--workload",
+                "same_pages",
+            ),
         )
 
 

@@ -1,5 +1,6 @@
 """`advise`: lets SGLang resolve a server's flags on this machine, and prints the advice that applies."""
 
+import argparse
 import shlex
 import shutil
 import sys
@@ -17,6 +18,9 @@ from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.patches.families import TowerFamily, serves, tower_of
 from sglang_vl_fastpath.testing.environment import has_gpu
 
+_DECIDE_THE_TRANSPORT = ("--mm-feature-transport", "--encoder-only")
+_NOT_FOR_A_BENCHMARK = ("--host", "--port", "--log-level", "--api-key", "--admin-api-key")
+
 
 def _resolve(flags: Sequence[str]) -> tuple[Any, str]:
     """Publish the flags as a starting server does, and return them with the model's type."""
@@ -31,7 +35,9 @@ def _resolve(flags: Sequence[str]) -> tuple[Any, str]:
     return arguments, ModelConfig.from_server_args(arguments).hf_config.model_type
 
 
-def _describe(arguments: Any, model_type: str, tower: TowerFamily, setting: str) -> Server:
+def _describe(
+    arguments: Any, flags: Sequence[str], model_type: str, tower: TowerFamily, setting: str
+) -> Server:
     from sglang.srt import runtime_context
     from sglang.srt.arg_groups.model_overrides.qwen3_vl import large_hopper_qwen3_vl_model_type
     from sglang.srt.environ import envs
@@ -44,11 +50,11 @@ def _describe(arguments: Any, model_type: str, tower: TowerFamily, setting: str)
         is_large_hopper_qwen3=is_nvidia and bool(large_hopper_qwen3_vl_model_type(arguments)),
         attention=media.mm_attention_backend,
         prefill_decode_interval=runtime_context.get_schedule().prefill_decode_interval or 0,
-        transport=media.mm_feature_transport,
+        may_choose_ipc=parallel.nnodes == 1
+        and not any(flag.startswith(_DECIDE_THE_TRANSPORT) for flag in flags),
         preprocess_cache_mb=media.mm_preprocess_cache_size_mb or 0,
         embedding_cache_mb=envs.SGLANG_VLM_CACHE_SIZE_MB.get(),
-        tp_size=parallel.tp_size,
-        nnodes=parallel.nnodes,
+        tower_ranks=parallel.attn_tp_size,
         has_dp_encoder=media.mm_enable_dp_encoder,
         has_vit_graph=envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get(),
         has_token_space_processor=getattr(media, "enable_token_space_processor", False),  # from 1.0 on
@@ -66,7 +72,10 @@ def _show(number: int, advice: Advice, flags: Sequence[str], setting: str) -> No
     own = [word.format(setting=setting) for word in advice.check]
     if not any(word.startswith("--setting=") for word in own):
         own.insert(0, f"--setting={setting}")
-    shared = [flag for flag in flags if f"--first-flags={flag}" not in own]
+    dropping = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in _NOT_FOR_A_BENCHMARK:
+        dropping.add_argument(name)
+    shared = [flag for flag in dropping.parse_known_args(flags)[1] if f"--first-flags={flag}" not in own]
     print(
         "   Check:    python tools/benchmark.py serve", shlex.join([*shared, f"--baseline={setting}", *own])
     )
@@ -83,7 +92,7 @@ def main(setting: str, flags: Sequence[str]) -> int:
     if not (tower := tower_of(model_type)):
         print(f"There is no advice for a model of the type {model_type}, which the package does not cover.")
         return 0
-    server = _describe(arguments, model_type, tower, setting)
+    server = _describe(arguments, flags, model_type, tower, setting)
     found = [advice for rule in RULES for advice in rule(server)]
     card = torch.cuda.get_device_name() if has_gpu() else "a machine without a GPU"
     print(f"{model_type} on {card}: {len(found) or 'no'} setting(s) to consider. Nothing has been changed.")

@@ -34,5 +34,6 @@ class Patched:
             finally:
                 self.used |= parts.used()
                 for record in PATCHES:
-                    if (patch := sglang_vl_fastpath._engine.applied(record.name)) and patch.left_to_stock:
-                        self.reasons[record.name] = list(patch.left_to_stock)[-1]
+                    patch = sglang_vl_fastpath._engine.applied(record.name)
+                    if patch and (reason := patch.unused or next(reversed(patch.left_to_stock), None)):
+                        self.reasons[record.name] = reason

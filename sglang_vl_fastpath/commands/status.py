@@ -60,8 +60,19 @@ def show(as_json: bool, strict: bool, required: Sequence[str] | None) -> int:
             print(f"{row.name:22}{row.state:9}{row.kind:10}{row.models}")
             if row.reason:
                 print(textwrap.indent(textwrap.fill(row.reason, 80), " " * 22))
-    wanted = required or [row.name for row in rows if strict and row.state != "off"]
-    missing = [row for row in rows if row.name in wanted and row.state != "applies"]
-    for row in missing:
-        print(f"error: {row.name} would be {row.state}: {row.reason}.", file=sys.stderr)
-    return 1 if missing else 0
+    faults = _faults(rows, required) if strict or required else []
+    for fault in faults:
+        print(f"error: {fault}.", file=sys.stderr)
+    return 1 if faults else 0
+
+
+def _faults(rows: Sequence[Status], required: Sequence[str] | None) -> list[str]:
+    if required:
+        missing = [row for row in rows if row.name in required and row.state != "applies"]
+    else:
+        missing = [row for row in (*rows, *sglang_vl_fastpath._reports.forecast()) if row.state == "skipped"]
+    faults = [f"{row.name} would be {row.state}: {row.reason}" for row in missing]
+    is_meant_for_serve = not required and os.environ.get(VARIABLE) and sglang_vl_fastpath._engine.selected
+    if is_meant_for_serve and (reason := _why_serve_patches_nothing()):
+        faults.append(f"`sglang serve` would ignore {VARIABLE}, because {reason}")
+    return faults

@@ -36,11 +36,15 @@ class AppliedPatch:
 
     def ready(self) -> bool:
         """Whether the fast path may run, or would bypass a hook that someone has added since."""
+        if reason := self.foreign_hook():
+            self.step_aside(reason)
+        return reason is None
+
+    def foreign_hook(self) -> str | None:
         for owner, name, value in self.unhooked:
             if vars(owner).get(name) is not value and live.beneath_ours(owner, name) is not value:
-                self.step_aside(f"someone else has hooked {owner.__name__}.{name}")
-                return False
-        return True
+                return f"someone else has hooked {owner.__name__}.{name}"
+        return None
 
     @property
     def setting(self) -> str:
@@ -84,19 +88,19 @@ class AppliedPatch:
 
     def step_aside(self, reason: str) -> None:
         """Say, once for each reason, that stock's code serves a call."""
-        if self._is_new(reason):
-            logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
+        self.left()
+        if reason in self.left_to_stock or len(self.left_to_stock) < _MOST_REASONS:
+            self.left_to_stock[reason] += 1
+            if self.left_to_stock[reason] == 1:
+                logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
+
+    def left(self) -> None:
+        """Count a call that stock's code serves, for a reason too ordinary to log."""
+        metrics.STOCK_CALLS.add(1, self.record.name)
 
     def warn(self, reason: str) -> None:
         """Say, once, that stock's code serves every call, although the patch is in place."""
-        self.unused = reason
-        metrics.APPLIED.set(0, self.record.name)
-        if self._is_new(reason):
+        if reason != self.unused:
+            self.unused = reason
+            metrics.APPLIED.set(0, self.record.name)
             logger.warning("%s is not used: %s.", self.record.name, reason)
-
-    def _is_new(self, reason: str) -> bool:
-        metrics.STOCK_CALLS.add(1, self.record.name)
-        if reason not in self.left_to_stock and len(self.left_to_stock) >= _MOST_REASONS:
-            return False
-        self.left_to_stock[reason] += 1
-        return self.left_to_stock[reason] == 1

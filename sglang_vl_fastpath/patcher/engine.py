@@ -27,20 +27,10 @@ class Status(NamedTuple):
 
 
 class Engine:
-    """`why_exact` gives a reason to hold back the `rounding` patches at this moment, or None.
+    """`why_exact` gives a reason to hold back the `rounding` patches at this moment, or None."""
 
-    If the patches `are_vital`, then under `strict` the process ends as soon as one is skipped.
-    """
-
-    def __init__(
-        self,
-        patches: Sequence[Patch],
-        digests: str,
-        why_exact: Callable[[], str | None],
-        are_vital: bool = False,
-    ) -> None:
+    def __init__(self, patches: Sequence[Patch], digests: str, why_exact: Callable[[], str | None]) -> None:
         check_dependencies(patches)
-        self._are_vital = are_vital
         self._patches = patches
         self._records = {patch.name: patch for patch in patches}
         self._digests = digests
@@ -141,10 +131,10 @@ class Engine:
 
     def _skip(self, patches: Sequence[Patch], reason: str) -> None:
         self._skipped.update((patch.name, reason) for patch in patches)
-        if self._are_vital and wants_strict(self.setting):
+        if any(patch.is_vital for patch in patches) and wants_strict(self.setting):
             # Not an Exception, which SGLang swallows when a plugin or a model's module raises it.
             raise SystemExit(refusal(self._skipped))
-        are_all = len(patches) == len(self.selected) > 1 and not self._are_vital
+        are_all = len(patches) == len(self.selected) > 1
         names = "every patch" if are_all else ", ".join(p.name for p in patches)
         logger.warning("skipped %s: %s.", names, reason)
 

@@ -21,7 +21,9 @@ class Installation:
         adapters = {**record.replaces, **record.wraps}
         for target in (*adapters, *record.takes_over, *record.bypasses):
             folder = folders[package_of(target)]
-            if place := folder and _untouched(folder, outline.resolve(folder, target)):
+            if record.only_observes:
+                self._sites.append(Site(patch, *live.locate(target), pkgutil.resolve_name(adapters[target])))
+            elif place := folder and _untouched(folder, outline.resolve(folder, target)):
                 if target in adapters:
                     self._sites.append(Site(patch, *place, pkgutil.resolve_name(adapters[target])))
                 else:

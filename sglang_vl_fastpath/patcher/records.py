@@ -46,6 +46,10 @@ class Patch(NamedTuple):
     default: bool = True
     # Gives a reason, if a setting of its own turns it off. Raises ValueError if that setting is wrong.
     why_off: Callable[[], str | None] | None = None
+    # It changes nothing in the calls that it wraps, and so may go around others' hooks.
+    only_observes: bool = False
+    # Under `strict`, the process ends as soon as it is skipped.
+    is_vital: bool = False
     # The class that the patch serves, for adapters on a function that many models share.
     subject: str | None = None
 

@@ -91,13 +91,14 @@ class TestImport(unittest.TestCase):
         self.assertEqual(done.stdout.strip(), f"off: {switched_off}", done.stderr)
 
     @needs_sglang
-    def test_strict_stops_where_it_could_not_be_enforced(self):
+    def test_strict_stops_only_where_it_could_not_be_enforced(self):
         code = (
-            "from sglang.srt.managers.tokenizer_manager import TokenizerManager as Manager; "
-            "Manager.__init__ = lambda self: None; import sglang_vl_fastpath"
+            "from sglang.srt.managers import tokenizer_manager as module; "
+            "module.TokenizerManager.__init__ = lambda self: None; import sglang_vl_fastpath as package; "
+            "print('around a hook'); package.revert(); del module.TokenizerManager; package.apply()"
         )
         done = run_python("-c", code, setting="strict")
-        self.assertEqual(done.returncode, 1)
+        self.assertEqual((done.returncode, done.stdout.strip()), (1, "around a hook"), done.stderr)
         self.assertRegex(done.stderr, "strict refuses to start(?s:.*)the http process's report")
 
     @needs_sglang

@@ -126,3 +126,8 @@ class TestStrict(ServerTestCase):
         self.assert_refuses(
             server_for(FAMILY, "on,strict", prelude=prelude), "someone else has already patched"
         )
+
+    def test_so_does_a_setting_that_bypasses_the_tower(self):
+        env = {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}
+        server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env)
+        self.assert_refuses(server, "qwen3_vl_layout: ViT graph mode is on(?s:.*)qwen3_vl_norm: it needs")

@@ -32,7 +32,15 @@ for setting, flags, env in json.load(sys.stdin):
 """
 CASES = {
     "h100": [
-        ("qwen3_vl", "on", "", {}, [INTERVAL, FIXES]),
+        ("qwen3_vl", "on", "--port 30001 --log-level warning --api-key secret", {}, [INTERVAL, FIXES]),
+        (
+            "qwen3_vl",
+            "on,+fixes",
+            f"{INTERVAL} --mm-feature-transport cpu",
+            {"SGLANG_VLM_CACHE_SIZE_MB": "9"},
+            [],
+        ),
+        ("glm4v", "on,+fixes", "--tp-size 2 --dp-size 2 --enable-dp-attention", {}, []),
         ("qwen3_vl_moe", "on,+fixes", INTERVAL, {}, []),
         (
             "qwen3_vl",
@@ -88,6 +96,7 @@ class TestAdvise(unittest.TestCase):
                 args = benchmark.parse_arguments()
             first, second = sides.choose(args.baseline, args.setting, [], args.first_flags, args.second_flags)
             self.assertNotEqual(first[1:], second[1:], line)
+            self.assertNotIn("secret", line)
             self.assertTrue(args.model_path and args.workload)
 
     def test_a_small_dev_shm(self):

@@ -67,7 +67,7 @@ class TestStatus(unittest.TestCase):
     )
     def test_the_first_line_says_what_each_way_of_starting_does(self, setting, plugins, expected):
         done = cli("status", "--strict", setting=setting, env={"SGLANG_PLUGINS": plugins})
-        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertEqual(done.returncode, int(plugins == "other"), done.stderr)
         self.assertRegex(done.stdout.splitlines()[0], f"^{expected}")
 
     @parameterized.expand(

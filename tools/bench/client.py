@@ -19,6 +19,7 @@ from bench.workloads import Messages, Workload, chat
 from sglang_vl_fastpath.testing.server import Server
 
 OUTPUT_TOKENS = 8
+_LONG_ANSWER = 128  # at a request rate, so that new prompts arrive while others decode
 _TEXT_INTERVAL = 0.1
 _PING_INTERVAL = 0.02
 _ASK_FOR_CACHED_TOKENS = {"return_cached_tokens_details": True, "stream_options": {"include_usage": True}}
@@ -75,7 +76,7 @@ async def _send_all(
 async def _send_on_time(server: Server, requests: list[Messages], arrivals: list[float]) -> list[Any]:
     async def send(messages: Messages, delay: float) -> Any:
         await asyncio.sleep(delay)
-        return await _send(server, messages, OUTPUT_TOKENS)
+        return await _send(server, messages, _LONG_ANSWER)
 
     return await asyncio.gather(*map(send, requests, arrivals))
 

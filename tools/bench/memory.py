@@ -22,10 +22,10 @@ def on_the_cards() -> float | None:
     """The MiB that all processes hold. The allocator keeps what it has used, so this is near the peak."""
     if not torch.cuda.is_available():
         return None
-    return (
-        sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
-        / 2**20
-    )
+    try:  # this asks the driver's management library, and so takes no memory on the cards itself
+        return sum(map(torch.cuda.device_memory_used, range(torch.cuda.device_count()))) / 2**20
+    except Exception:  # that library may be absent, and has errors of its own
+        return None
 
 
 def _mib(pid: int, field: str) -> float:

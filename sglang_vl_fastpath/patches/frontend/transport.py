@@ -11,6 +11,7 @@ from sglang_vl_fastpath.patcher.sites import Site
 def share(site: Site, self: object, tensor: torch.Tensor, precomputed_hash: int | None = None) -> None:
     is_plain = tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 1
     if sys.platform != "linux" or not is_plain or not site.patch.ready():
+        site.patch.left()
         return site.original(self, tensor, precomputed_hash)
     site.patch.ran()
     name = sys.modules[site.owner.__module__].make_shm_name("mm")

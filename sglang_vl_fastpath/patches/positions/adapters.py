@@ -41,6 +41,7 @@ def image_only_positions(
     )
     spans = _image_spans(mm_items, self._spatial_merge_size, input_len) if covered else None
     if spans is None:
+        site.patch.left()
         return site.original(self, input_len, mm_items, dtype, device)
     site.patch.ran()
     positions, end = positions_from_spans(input_len, spans)

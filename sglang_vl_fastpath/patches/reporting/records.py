@@ -14,6 +14,8 @@ def _hook(role: str, server: str) -> Patch:
         module=module_of(server),
         wraps={f"{server}.__init__": adapter(f"reporting.summary:{role}")},
         reads=protocols(f"Server@{server}", "Observing"),
+        only_observes=True,
+        is_vital=role != "encoder",  # which few servers have
     )
 
 

@@ -21,31 +21,40 @@ _engine = sglang_vl_fastpath._engine
 
 def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwargs: object) -> None:
     site.original(self, *args, **kwargs)
-    model_type = self.model_config.hf_config.model_type
-    if role == "scheduler" and tower_of(model_type) and (patch := _engine.applied("encode_once")):
+    try:
+        _report(role, self.model_config.hf_config.model_type)
+    except Exception as error:
+        if wants_strict(_engine.setting):
+            raise
+        logger.warning("this process may lack its summary and its metrics: %r. Please report this.", error)
+
+
+http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+
+
+def _report(role: str, model_type: str) -> None:
+    is_covered = tower_of(model_type) is not None
+    if role == "scheduler" and is_covered and (patch := _engine.applied("encode_once")):
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
     rows = _for_model(_engine.status(), model_type)
-    if wants_strict(_engine.setting) and tower_of(model_type):
-        # The HTTP process also reads ahead for the others, which may take minutes to load their weights.
-        ahead = _for_model(_engine.forecast(), model_type) if role == "http" else []
-        if lost := _lost(ahead) | _lost(rows):
-            raise RuntimeError(refusal(lost))
-    applied = [row.name for row in rows if row.state == "applied" and row.name not in _lost(rows)]
+    lost = _lost(rows)
+    # Each process also reads ahead for the others, which may start late or fail without an exit code.
+    is_strict = wants_strict(_engine.setting) and is_covered
+    if is_strict and (anywhere := _lost(_for_model(_engine.forecast(), model_type)) | lost):
+        raise RuntimeError(refusal(anywhere))
+    applied = [row.name for row in rows if row.state == "applied" and row.name not in lost]
     logger.info(
         "%s; %s; version %s; setting %s",
         f"patched {', '.join(applied)}" if applied else "nothing is patched",
-        f"the {role} process of {model_type}{'' if tower_of(model_type) else ', which we do not cover'}",
+        f"the {role} process of {model_type}{'' if is_covered else ', which we do not cover'}",
         sglang_vl_fastpath.__version__,
         _engine.setting or "on",
     )
     if (
-        load(upstream.Observing).get_observability().enable_metrics
-        and "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        and load(upstream.Observing).get_observability().enable_metrics
     ):
-        _start_metrics(role, rows)
-
-
-http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+        _start_metrics(role, rows, lost)
 
 
 def _for_model(rows: list[Status], model_type: str) -> list[Status]:
@@ -54,20 +63,28 @@ def _for_model(rows: list[Status], model_type: str) -> list[Status]:
 
 def _lost(rows: list[Status]) -> dict[str, str]:
     """The patches that are skipped, or in place and bypassed, each with the reason."""
-    unused = {row.name: patch.unused for row in rows if (patch := _engine.applied(row.name)) and patch.unused}
-    return unused | {row.name: row.reason for row in rows if row.state == "skipped"}
+    lost: dict[str, str] = {}
+    for row in rows:  # each comes after those that it needs
+        patch = _engine.applied(row.name)
+        needs = [other.name for other in rows if other.name in _engine.record(row.name).needs]
+        if row.state == "skipped":
+            lost[row.name] = row.reason
+        elif patch and (reason := patch.unused or patch.foreign_hook()):
+            lost[row.name] = reason
+        elif needs and all(name in lost for name in needs):
+            lost[row.name] = f"it needs {' or '.join(needs)}"
+    return lost
 
 
-def _start_metrics(role: str, rows: list[Status]) -> None:
+def _start_metrics(role: str, rows: list[Status], lost: dict[str, str]) -> None:
     is_first = not metrics.is_started  # a process may start several engines in turn
     metrics.start()
     mode = mode_of(_engine.setting)
-    metrics.INFO.set(
-        1, sglang_vl_fastpath.__version__, "exact" if mode == "on" and why_exact() else mode, role
-    )
+    mode = "exact" if mode == "on" and why_exact() else mode
+    metrics.INFO.set(1, sglang_vl_fastpath.__version__, mode, role)
     for row in rows:
         if row.state != "pending":  # another process runs that one
             patch = _engine.applied(row.name)
-            metrics.APPLIED.set(row.name not in _lost(rows), row.name)
+            metrics.APPLIED.set(row.name not in lost, row.name)
             metrics.FAST_CALLS.add(row.calls * is_first, row.name)
             metrics.STOCK_CALLS.add(patch.left_to_stock.total() * is_first if patch else 0, row.name)

@@ -19,6 +19,7 @@ def positions(site: Site, self: upstream.ForwardBatch, model_runner: object, bat
     execution: upstream.Execution = load(upstream.Context).get_exec()
     deltas = _deltas(batch.multimodal_inputs, self.seq_lens_cpu.tolist())
     if deltas is None or execution.deterministic.rl_on_policy_target is not None:
+        site.patch.left()
         return site.original(self, model_runner, batch)
     site.patch.ran()
     # The lengths on the device, as in stock: under the overlap scheduler the host's may lag.
@@ -38,6 +39,7 @@ def speculative(
     count = len(self.seq_lens)
     deltas = _deltas(batch.multimodal_inputs, [math.inf] * count)
     if deltas is None or is_ragged or given.numel() % count or not site.patch.ready():
+        site.patch.left()
         return site.original(self, model_runner, batch, seq_positions)
     site.patch.ran()
     self.mrope_positions = (_offsets(deltas, 0, given.device)[..., None] + given.reshape(count, -1)).flatten(

@@ -42,12 +42,14 @@ def chunk_rows(
         )
 
     if (model := _model_of(data_embedding_func)) is None:
+        site.patch.left()
         return stock(prefix_length, extend_length)
     chunks = [
         _Chunk(model, embedding_items[first:last], start, start + length)
         for first, last, start, length in zip(items_size, items_size[1:], prefix_length, extend_length)
     ]
     if not any(chunk.is_moved for chunk in chunks) or not may_engage(site.patch):
+        site.patch.left()
         return stock(prefix_length, extend_length)
     site.patch.ran()
     if metrics.is_started:

@@ -15,6 +15,7 @@ _TOKEN_FIELDS = {"IMAGE": "im_token_id", "VIDEO": "video_token_id", "AUDIO": "au
 def pad_mm_tokens(site: Site, input_ids: array, mm_inputs: upstream.Inputs) -> array:
     is_plain = isinstance(input_ids, array) and input_ids.typecode == "q"
     if not is_plain or not _are_in_order(mm_inputs.mm_items, len(input_ids)) or not site.patch.ready():
+        site.patch.left()
         return site.original(input_ids, mm_inputs)
     site.patch.ran()
     padded = input_ids[:]

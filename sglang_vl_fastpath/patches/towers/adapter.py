@@ -24,6 +24,14 @@ _BACKENDS = frozenset(
 )
 
 
+def _bypassed_by_settings(tower: upstream.Tower) -> str | None:
+    if load(upstream.Environment).envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get() or vars(tower).get("enable_cg"):
+        return "ViT graph mode is on"
+    # Someone may have replaced the block, and with it these attributes.
+    backend = type(getattr(getattr(tower.blocks[0], "attn", None), "qkv_backend", None)).__name__
+    return None if backend in _BACKENDS else f"{backend} is not covered"
+
+
 class PatchedFlow(TowerFlow):
     """A family's flow. Its `forward` and `built` are the adapters that the records name."""
 
@@ -42,6 +50,8 @@ class PatchedFlow(TowerFlow):
         """Compile kernels when the tower is built or moved, so that no request waits for them."""
         result = site.original(tower, *args, **kwargs)
         if type(tower) is site.owner and len(tower.blocks):
+            if reason := _bypassed_by_settings(tower):
+                site.patch.warn(reason)
             if norm_patch := site.patch.sibling(f"{cls.family.name}_norm"):
                 norms.build_kernel(tower.blocks[0].norm1, norm_patch)
             on_cpu = tower.device.type == "cpu" and tower.dtype in FLOAT_TYPES
@@ -118,15 +128,13 @@ class PatchedFlow(TowerFlow):
             or self.stock.is_npu()
         ):
             return "the device is not a CPU, CUDA or ROCm"
-        if load(upstream.Environment).envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get() or vars(tower).get("enable_cg"):
-            return "ViT graph mode is on"
         if torch.is_autocast_enabled(self.device.type):
             return "autocast is on"
         block_class = getattr(self.stock, self.family.block_class)
         if {type(block) for block in tower.blocks} != {block_class}:
             return "a block is of another class"
-        if (backend := type(tower.blocks[0].attn.qkv_backend).__name__) not in _BACKENDS:
-            return f"{backend} is not covered"
+        if reason := _bypassed_by_settings(tower):
+            return reason
         if has_global_hooks() or any(map(is_hooked, (*tower.blocks, *self.norms()))):
             return "a block or a norm is hooked"
         if any(callable(vars(tower).get(name)) for name in vars(type(tower)) if name != "forward"):
