@@ -1,12 +1,11 @@
 """Applies each selected patch when its module is imported, and keeps track of what happened."""
 
-import importlib.util
 import os
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from sglang_vl_fastpath.patcher.imports import after_import
+from sglang_vl_fastpath.patcher.imports import after_import, folder_of
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.records import Patch, check_dependencies, package_of
 from sglang_vl_fastpath.patcher.settings import parse, refusal, switched_off, wants_strict
@@ -120,7 +119,7 @@ class Engine:
         by_reason: dict[str, list[Patch]] = {}
         for patch in self.selected:
             package = package_of(patch.module)
-            folder = _package_folder(package)
+            folder = folder_of(package)
             if folder is None:
                 by_reason.setdefault(f"{package} is not installed. Install it to use them", []).append(patch)
             elif not _has_module(folder, patch.module):
@@ -183,17 +182,12 @@ class Engine:
         if lack := _lack(patch, lost):
             raise matching.Mismatch(lack)
         recorded = matching.load(self._digests)
-        folders = {name: Path(folder) if (folder := _package_folder(name)) else None for name in recorded}
+        folders = {name: Path(folder) if (folder := folder_of(name)) else None for name in recorded}
         return folders, matching.match(patch, folders, recorded)
 
 
 def _lack(patch: Patch, lost: Collection[str]) -> str | None:
     return f"it {lack}, which was skipped" if (lack := patch.lack(lost)) else None
-
-
-def _package_folder(package: str) -> str | None:
-    spec = importlib.util.find_spec(package)
-    return os.path.dirname(spec.origin) if spec and spec.origin else None
 
 
 def _has_module(folder: str, module: str) -> bool:

@@ -1,5 +1,7 @@
 """Runs a function once a module has been imported."""
 
+import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,17 @@ def after_import(module: str, function: Callable[[], None]) -> None:
     _tripwire.waiting.setdefault(package, []).append((module, function))
     if _tripwire not in sys.meta_path:
         sys.meta_path.insert(0, _tripwire)
+
+
+def folder_of(package: str) -> str | None:
+    """Looks without importing, and so without setting off the tripwire."""
+    waiting = _tripwire.waiting.pop(package, None)
+    try:
+        spec = importlib.util.find_spec(package)
+    finally:
+        if waiting:
+            _tripwire.waiting[package] = waiting
+    return os.path.dirname(spec.origin) if spec and spec.origin else None
 
 
 def _register(module: str, function: Callable[[], None]) -> None:

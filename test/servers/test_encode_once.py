@@ -106,7 +106,7 @@ class TestDeployments(ServerTestCase):
         with server_for(FAMILY, None, "--tp-size", "2", env=NO_CACHE, prelude=HALF_PATCHED) as server:
             _, passes = passes_during(server, lambda: ask(server, long_video()))
             self.assertTrue(passes[0] == passes[1] > 1, passes)
-            self.assertEqual(len(server.patches("patched")), 1)
+            self.assertEqual(len(server.patches("using")), 1)
             self.assertIn("add +encode_once to the setting", server.log())
 
 

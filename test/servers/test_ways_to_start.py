@@ -75,8 +75,11 @@ class TestWaysToStart(ServerTestCase):
         script.write_text(SCRIPT)
         flags = ("--dp-size", "2", "--tokenizer-worker-num", "2")
         env = TWO_CORES | {"SGLANG_VL_FASTPATH_CACHE_MB": "12"}
+        stock = stock_answers_for(
+            FAMILY, *flags[:2], env=TWO_CORES
+        )  # its threads and prefix caches round alike
         with server_for(FAMILY, None, *flags, env=env, command=[sys.executable, str(script)]) as server:
-            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "exact")
+            self.assert_agree(ask_all(server, FAMILY), stock, "exact")
             self.assert_used(server, FAMILY, "exact", schedulers=2)
             workers = [p.pid for p in server.processes() if "tokenizer_worker" in " ".join(p.cmdline())]
             patched = server.patches("patched")

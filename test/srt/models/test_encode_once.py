@@ -159,6 +159,14 @@ class TestWhatIsHeld(TestCase):
         self.first = [(*other, 0, len(other[0])), (ids, inputs, 0, self.cut)]
         return ids, inputs
 
+    def stock_after_the_cut(self, *shifts):
+        """In the same batches as the test, since some CPUs round differently when images share a pass."""
+        model, (ids, inputs) = prepared(self.FAMILY)[0], fresh(self.FAMILY, "both")
+        cut = inputs.mm_items[0].offsets[0][0] + 3
+        with scheduler(self.FAMILY, "off", EVERYTHING):
+            path.embed(model, (ids, inputs, 0, cut))
+            return path.embed(model, *((ids, inputs, cut + shift, len(ids)) for shift in shifts))
+
     def test_only_the_rest_of_the_item_in_memory_of_its_own(self):
         request, outputs = self.start(), []
         with self.model.visual.register_forward_hook(lambda _, args, out: outputs.append(weakref.ref(out))):
@@ -179,9 +187,8 @@ class TestWhatIsHeld(TestCase):
         self.assertEqual((first(), len(held(request))), (None, 1))
 
     def test_a_draft_model_keeps_rows_of_its_own(self):
-        ids, inputs = self.start()
+        expected, (ids, inputs) = self.stock_after_the_cut(0), self.start()
         draft, last = copy.copy(self.model), (ids, inputs, self.cut, len(ids))
-        expected = path.embed(self.model, (ids, inputs, 0, len(ids)))[self.cut :]
         path.embed(self.model, (ids, inputs, 0, self.cut))
         with self.model.visual.register_forward_hook(lambda _, args, out: -out):
             path.embed(draft, (ids, inputs, 0, self.cut))
@@ -208,14 +215,13 @@ class TestWhatIsHeld(TestCase):
 
     @parameterized.expand([(-2,), (0,), (2,)])
     def test_two_branches_of_a_session_share_an_item_in_one_batch(self, shift):
-        ids, inputs = self.start()
-        whole = path.embed(self.model, (ids, inputs, 0, len(ids)))
+        expected, (ids, inputs) = self.stock_after_the_cut(0, shift), self.start()
         path.embed(self.model, (ids, inputs, 0, self.cut))
         self.assertEqual(len(held((ids, inputs))), 1)
         found = path.embed(
             self.model, *((ids, inputs, start, len(ids)) for start in (self.cut, self.cut + shift))
         )
-        assert_identical(found, torch.cat([whole[self.cut :], whole[self.cut + shift :]]))
+        assert_identical(found, expected)
 
     def test_a_failed_forward_frees_it(self):
         ids, inputs = self.start()

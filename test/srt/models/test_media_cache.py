@@ -99,7 +99,7 @@ class TestResults(CacheTestCase):
                 (IMAGES[:1], [], "the old mark: <image>"),
             ]
             results = [outcome(processor.prepared, *call) for call in calls * 2]
-            return [ValueError if result is TypeError else result for result in results]  # as the checks do
+            return [ValueError if isinstance(one, type) else one for one in results]  # as the checks do
 
         self.assertGreater(self.compare(family, scenario)[0], 5)
 
