@@ -40,7 +40,7 @@ CASES = {
             {"SGLANG_VLM_CACHE_SIZE_MB": "9"},
             [],
         ),
-        ("glm4v", "on,+fixes", "--tp-size 2 --dp-size 2 --enable-dp-attention", {}, []),
+        ("glm4v", "on,+fixes", "--tp-size 2 --attn-dp-size 2", {}, []),
         ("qwen3_vl_moe", "on,+fixes", INTERVAL, {}, []),
         (
             "qwen3_vl",
