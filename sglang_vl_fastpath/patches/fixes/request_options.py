@@ -16,6 +16,7 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend.cache.loading import size_of
 from sglang_vl_fastpath.patches.frontend.checks.call import Call, current
 from sglang_vl_fastpath.patches.frontend.clips import is_reader
 
@@ -94,9 +95,7 @@ def shrink_images(call: Call, loaded: upstream.Loaded) -> None:
     factor = pixels.patch_size * pixels.merge_size
     for place, (image, options) in enumerate(zip(loaded.images or (), call.options["image"])):
         if options and isinstance(image, Image.Image | torch.Tensor):
-            height, width = (
-                image.shape[-2:] if isinstance(image, torch.Tensor) else (image.height, image.width)
-            )
+            height, width = size_of(image)
             size = smart_resize(height, width, factor, 1, options["max_pixels"])
             if size == smart_resize(height, width, factor, 1, sys.maxsize):
                 continue

@@ -341,6 +341,7 @@ class TestAllFixes(FixTestCase):
         with serving(family, "exact,+fixes") as processor:
             result = processor.prepared(images, videos)
             self.assertEqual(parts.used() & FIXES, set())
+            self.assertIn(f"{processor.family.processor.prefix}_checks", parts.used())
         assert_identical(result, self.stock(family, images, videos))
 
     def test_a_fault_is_logged_once_while_its_fix_is_off(self):

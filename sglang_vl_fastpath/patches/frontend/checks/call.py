@@ -52,10 +52,9 @@ class Call:
         )
 
     def take_the_general_way(self) -> None:
-        if self.goes_image_by_image:
-            self.owner = copy.copy(self.owner)
-            self.owner.uses_media_artifacts_without_cache = False
-            self.owner.mm_preprocess_cache = SimpleNamespace(enabled=False)
+        self.owner = copy.copy(self.owner)
+        self.owner.uses_media_artifacts_without_cache = False
+        self.owner.mm_preprocess_cache = SimpleNamespace(enabled=False)
 
 
 def current() -> Call | None:
