@@ -26,7 +26,9 @@ from sglang_vl_fastpath.testing.families import family_named
 CPU_FLAGS = shlex.split(
     "--device cpu --attention-backend torch_native --mm-attention-backend sdpa --sampling-backend pytorch "
     "--disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-overlap-schedule --sleep-on-idle "
-    "--max-total-tokens 131072 --mem-fraction-static 0.3 "
+    # The tokens bound the pool. SGLang takes all that the host's memory fills by during a boot for this
+    # server's weights, so a small fraction would fail whenever other processes grow meanwhile.
+    "--max-total-tokens 131072 --mem-fraction-static 0.95 "
     "--chunked-prefill-size 8192"  # as on an H100
 )
 _SHARED_GPU_FLAGS = shlex.split(
