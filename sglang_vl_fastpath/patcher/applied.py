@@ -40,6 +40,15 @@ class AppliedPatch:
             self.step_aside(reason)
         return reason is None
 
+    def takes(self, is_supported: bool) -> bool:
+        """Whether the fast path serves this call. Either way the call is counted, once."""
+        if not is_supported:
+            self.left()
+        elif self.ready():
+            self.ran()
+            return True
+        return False
+
     def foreign_hook(self) -> str | None:
         for owner, name, value in self.unhooked:
             if vars(owner).get(name) is not value and live.beneath_ours(owner, name) is not value:

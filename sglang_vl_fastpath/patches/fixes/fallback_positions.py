@@ -18,6 +18,8 @@ _GRIDS = ("image_grid_thw", "video_grid_thw")
 
 
 def qwen(site: Site, self: Any, input_ids: Sequence[int], mm_items: list[upstream.Item]) -> object:
+    if not site.patch.cares_about("fallback_positions"):
+        return site.original(self, input_ids, mm_items)
     ids, seconds = _with_pads(self, input_ids, mm_items), _joined(mm_items, "second_per_grid_ts")
     if (ids == list(input_ids) and seconds is None) or not site.patch.corrects("fallback_positions"):
         return site.original(self, input_ids, mm_items)
@@ -36,6 +38,8 @@ def qwen(site: Site, self: Any, input_ids: Sequence[int], mm_items: list[upstrea
 
 
 def glm(site: Site, self: Any, input_ids: Sequence[int], mm_items: list[upstream.Item]) -> object:
+    if not site.patch.cares_about("fallback_positions"):
+        return site.original(self, input_ids, mm_items)
     ids = _with_pads(self, input_ids, mm_items)
     has_several = any(sum(name in item.model_specific_data for item in mm_items) > 1 for name in _GRIDS)
     if (ids == list(input_ids) and not has_several) or not site.patch.corrects("fallback_positions"):

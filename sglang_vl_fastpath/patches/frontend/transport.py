@@ -10,10 +10,8 @@ from sglang_vl_fastpath.patcher.sites import Site
 
 def share(site: Site, self: object, tensor: torch.Tensor, precomputed_hash: int | None = None) -> None:
     is_plain = tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 1
-    if sys.platform != "linux" or not is_plain or not site.patch.ready():
-        site.patch.left()
+    if not site.patch.takes(sys.platform == "linux" and is_plain):
         return site.original(self, tensor, precomputed_hash)
-    site.patch.ran()
     name = sys.modules[site.owner.__module__].make_shm_name("mm")
     describe(self, name, tensor, precomputed_hash)
     write_segment(name, tensor.detach().view(-1).view(torch.uint8).numpy().data)

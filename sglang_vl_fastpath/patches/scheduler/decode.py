@@ -38,10 +38,8 @@ def speculative(
     is_ragged = seq_positions is None and getattr(self, "ragged_verify_layout", None) is not None
     count = len(self.seq_lens)
     deltas = _deltas(batch.multimodal_inputs, [math.inf] * count)
-    if deltas is None or is_ragged or given.numel() % count or not site.patch.ready():
-        site.patch.left()
+    if not site.patch.takes(deltas is not None and not is_ragged and given.numel() % count == 0):
         return site.original(self, model_runner, batch, seq_positions)
-    site.patch.ran()
     self.mrope_positions = (_offsets(deltas, 0, given.device)[..., None] + given.reshape(count, -1)).flatten(
         1
     )

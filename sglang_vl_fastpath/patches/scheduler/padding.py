@@ -14,10 +14,8 @@ _TOKEN_FIELDS = {"IMAGE": "im_token_id", "VIDEO": "video_token_id", "AUDIO": "au
 
 def pad_mm_tokens(site: Site, input_ids: array, mm_inputs: upstream.Inputs) -> array:
     is_plain = isinstance(input_ids, array) and input_ids.typecode == "q"
-    if not is_plain or not _are_in_order(mm_inputs.mm_items, len(input_ids)) or not site.patch.ready():
-        site.patch.left()
+    if not site.patch.takes(is_plain and _are_in_order(mm_inputs.mm_items, len(input_ids))):
         return site.original(input_ids, mm_inputs)
-    site.patch.ran()
     padded = input_ids[:]
     tokens = np.frombuffer(padded, np.int64)
     for item in mm_inputs.mm_items:
