@@ -105,6 +105,11 @@ def parse_arguments() -> argparse.Namespace:
         default=1,
         help=f"makes {', '.join(workloads.REPEATED)} this many times larger",
     )
+    two.add_argument(
+        "--two-sides",
+        action="store_true",
+        help="leave out the third server, which has SGLang's own media cache",
+    )
     two.add_argument("--rounds", type=at_least(2), default=5)
     two.add_argument("--concurrency", type=at_least(1), default=1)
     two.add_argument("--seed", type=at_least(0), default=0)
@@ -147,6 +152,7 @@ def serve(args: argparse.Namespace, results: Results) -> None:
         for name in names
     ]
     compared = sides.choose(args.baseline, args.setting, chosen, args.first_flags, args.second_flags)
+    compared = compared[:2] if args.two_sides else compared
     together = not args.model_path if args.together is None else args.together
     repeats = any(workload.repeats_media for workload in chosen)
     room, room_env = sides.room_for_chats(args.scale, args.concurrency) if repeats else ([], {})

@@ -46,12 +46,13 @@ class Row:
     samples: dict[str, list[float]]  # for each side, one value a round
     higher_is_better: bool = False
 
-    def ratio(self, against: str | None = None) -> Ratio | None:
+    def ratio(self) -> Ratio | None:
         """From the ratios within each round, which cancels the drift of a noisy machine."""
-        other, ours = self._pairs(against)
-        if len(ours) < 2 or min(*ours, *other) <= 0:
+        baseline, ours = self._pairs()
+        if len(ours) < 2 or min(*ours, *baseline) <= 0:
             return None
-        return Ratio(*np.exp(_interval(np.log(other / ours) * (-1 if self.higher_is_better else 1))).tolist())
+        logs = np.log(baseline / ours) * (-1 if self.higher_is_better else 1)
+        return Ratio(*np.exp(_interval(logs)).tolist())
 
     def difference(self) -> tuple[float, float, float] | None:
         """Ours less the baseline, with its interval. For memory, whose ratios near zero mean nothing."""
@@ -62,11 +63,10 @@ class Row:
     def rounds(self) -> int:
         return len(self._pairs()[0])
 
-    def _pairs(self, against: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """Of the rounds that both sides have finished."""
         baseline, ours, *_ = [*self.samples.values(), []]
-        other = self.samples[against] if against else baseline
-        return np.array(other[: len(ours)]), np.array(ours[: len(other)])
+        return np.array(baseline[: len(ours)]), np.array(ours[: len(baseline)])
 
 
 def _interval(values: np.ndarray) -> tuple[float, float, float]:
