@@ -14,7 +14,7 @@ from support import run_python
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
-LINE = re.search(r"RUN (pip install .*)", DOCKERFILE)[1]
+LINE = re.search(r"&& (pip install .*)", DOCKERFILE)[1]
 
 
 def wheel(folder, name, version, requires=""):
