@@ -76,7 +76,10 @@ def _caches(server: Server) -> Iterator[Advice]:
             "cuda_ipc takes a pool of GPU memory. Without the embedding cache, media that comes again "
             "behind another prefix goes through the tower again.",
             _READ,
-            _trying(change, "image", "same_pages"),
+            (
+                f"--first-flags=SGLANG_VLM_CACHE_SIZE_MB={server.embedding_cache_mb}",
+                *_trying(change, "image", "same_pages"),
+            ),
         )
 
 
@@ -112,13 +115,14 @@ def _shared_memory(server: Server) -> Iterator[Advice]:
 
 
 def _vit_graph(server: Server) -> Iterator[Advice]:
-    if server.has_vit_graph and server.tower in ("qwen2_5_vl", "qwen3_vl"):
+    if server.has_vit_graph:
         yield Advice(
             change := "SGLANG_VIT_ENABLE_CUDA_GRAPH=0",
-            "ViT graph mode bypasses the tower patches, and captures a graph for each new size of input.",
+            "ViT graph mode bypasses the tower patches. Where the model supports it, it captures a graph "
+            "for each new size of input.",
             "If your images have only a few sizes, the graphs save more launches than the patches do.",
             _READ,
-            _trying(change, "steady_images", "image"),
+            ("--first-flags=SGLANG_VIT_ENABLE_CUDA_GRAPH=1", *_trying(change, "steady_images", "image")),
         )
 
 

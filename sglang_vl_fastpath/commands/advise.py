@@ -13,7 +13,7 @@ import torch
 
 from sglang_vl_fastpath.commands.advice import RULES, Advice, Server
 from sglang_vl_fastpath.media.shared_memory import SHM
-from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patcher.settings import FIXES, switched_off, without_strict
 from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.patches.families import TowerFamily, serves, tower_of
 from sglang_vl_fastpath.testing.environment import has_gpu
@@ -43,7 +43,8 @@ def _describe(
     from sglang.srt.environ import envs
 
     media, parallel = runtime_context.get_mm(), runtime_context.get_parallel()
-    off, is_nvidia = switched_off(setting, PATCHES), has_gpu() and not torch.version.hip
+    is_nvidia = has_gpu() and not torch.version.hip
+    gained = switched_off(setting, PATCHES).keys() - switched_off(f"{setting},+{FIXES}", PATCHES).keys()
     return Server(
         tower=tower.name,
         capability=torch.cuda.get_device_capability()[0] if is_nvidia else None,
@@ -59,9 +60,7 @@ def _describe(
         has_vit_graph=envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get(),
         has_token_space_processor=getattr(media, "enable_token_space_processor", False),  # from 1.0 on
         shm_bytes=shutil.disk_usage(SHM).total,
-        fixes_off=tuple(
-            p.name for p in PATCHES if p.kind == "fix" and p.name in off and serves(p.models, model_type)
-        ),
+        fixes_off=tuple(p.name for p in PATCHES if p.name in gained and serves(p.models, model_type)),
     )
 
 
@@ -97,7 +96,7 @@ def main(setting: str, flags: Sequence[str]) -> int:
     card = torch.cuda.get_device_name() if has_gpu() else "a machine without a GPU"
     print(f"{model_type} on {card}: {len(found) or 'no'} setting(s) to consider. Nothing has been changed.")
     for number, advice in enumerate(found, 1):
-        _show(number, advice, flags, setting)
+        _show(number, advice, flags, without_strict(setting))  # or a check's first server might not start
     return 0
 
 

@@ -58,6 +58,10 @@ def wants_strict(setting: str) -> bool:
     return STRICT in _words(setting)
 
 
+def without_strict(setting: str) -> str:
+    return ",".join(word for word in _words(setting) if word != STRICT) or "on"
+
+
 def refusal(lost: Mapping[str, str]) -> str:
     reasons = "".join(f"\n  {name}: {reason}." for name, reason in lost.items())
     return f"sglang_vl_fastpath: {STRICT} refuses to start without these:{reasons}"

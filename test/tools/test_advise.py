@@ -57,7 +57,9 @@ CASES = {
             ["SGLANG_VLM_CACHE_SIZE_MB=0"],
         ),
         ("qwen2_5_vl", "on,+fixes", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, NO_GRAPH]),
-        ("glm4v", "on,+fixes", f"--tp-size 2 {DP}", {}, []),
+        ("glm4v", "on,+fixes,strict", "", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [NO_GRAPH]),
+        ("glm4v", "on,+fixes,-deep_grey", f"--tp-size 2 {DP}", {}, []),
+        ("glm4v", "off", "", {}, []),
         ("qwen2_vl", "on,+fixes", "--tp-size 2", {}, []),
         (
             "qwen3_vl",
@@ -96,7 +98,8 @@ class TestAdvise(unittest.TestCase):
                 args = benchmark.parse_arguments()
             first, second = sides.choose(args.baseline, args.setting, [], args.first_flags, args.second_flags)
             self.assertNotEqual(first[1:], second[1:], line)
-            self.assertNotIn("secret", line)
+            self.assertLessEqual(dict(second.env).keys(), dict(first.env).keys(), line)  # no default decides
+            self.assertNotRegex(line, "secret|strict")
             self.assertTrue(args.model_path and args.workload)
 
     def test_a_small_dev_shm(self):
