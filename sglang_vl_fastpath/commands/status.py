@@ -10,7 +10,7 @@ from importlib import metadata
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.patcher.engine import Status
-from sglang_vl_fastpath.patcher.settings import VARIABLE
+from sglang_vl_fastpath.patcher.settings import VARIABLE, wants_strict
 
 _PLUGIN = "sglang_vl_fastpath"
 
@@ -38,6 +38,8 @@ def _headline(rows: Sequence[Status]) -> str:
         sum(row.state in states for row in rows) for states in (["applies"], ["applies", "skipped"])
     )
     outcome = f"would apply {applying} of {selected} selected patches" if applying else "would patch nothing"
+    if applying < selected and wants_strict(os.environ.get(VARIABLE, "")):
+        outcome += ", and refuse to start a model that needs a skipped one"
     if reason := _why_serve_patches_nothing():
         return f"`sglang serve` would patch nothing, because {reason}; `import {_PLUGIN}` {outcome}."
     return f"`sglang serve` and `import {_PLUGIN}` {outcome}."

@@ -43,6 +43,11 @@ def scrape(server):
     )
 
 
+def has_metrics_files(server):
+    """Whether a process has mapped a file of the kind that our `patch_applied` gauge is kept in."""
+    return any("gauge_livemin" in area.path for one in server.processes() for area in one.memory_maps())
+
+
 def changed_sglang():
     """A copy of SGLang in which the code of one patch differs, as after an upgrade."""
     folder = parts.scratch() / "upgraded"
@@ -63,7 +68,7 @@ class TestReports(ServerTestCase):
         # A patch that only another family needs is skipped, which `strict` allows.
         prelude = HOOK_A_TOWER.format("glm4v", "Glm4vVisionModel")
         server = server_for(FAMILY, "exact,strict", "--enable-metrics", env=env, command=SERVE)
-        quiet = server_for(FAMILY, "on,strict", prelude=prelude)
+        quiet = server_for(FAMILY, "on,strict,-qwen_media", prelude=prelude)
         with booted(server, quiet):
             summaries = re.findall(
                 r"\[pid (\d+)\] INFO: patched (.*); the (\w+) process of qwen3_vl;", server.log()
@@ -73,7 +78,9 @@ class TestReports(ServerTestCase):
             self.assertNotRegex(" ".join(names for _, names, _ in summaries), "glm|qwen2")
             self.check_the_metrics(server)
             self.assertIn("skipped glm4v_layout", quiet.log())
-            self.assertEqual(quiet.get("/metrics").status_code, 404)
+            self.assertNotIn("media_cache", set().union(*quiet.patches("patched").values()))
+            self.assertIn("media_cache", set().union(*server.patches("patched").values()))
+            self.assertEqual([has_metrics_files(one) for one in (server, quiet)], [True, False])
 
     def check_the_metrics(self, server):
         before, passes = scrape(server), sum(server.tower_passes().values())
@@ -100,7 +107,7 @@ class TestReports(ServerTestCase):
         server.post("/flush_cache?timeout=60").raise_for_status()
         self.assertEqual(scrape(server)["cache_bytes",], 0)
 
-        documented = set(re.findall(r"sglang_vl_fastpath_(\w+)", PAGE.read_text())) - {"plugin"}
+        documented = set(re.findall(r"sglang_vl_fastpath_(\w+)", PAGE.read_text()))
         self.assertLessEqual(documented, {name for name, *_ in after})
 
 
@@ -131,3 +138,7 @@ class TestStrict(ServerTestCase):
         env = {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}
         server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env)
         self.assert_refuses(server, "qwen3_vl_layout: ViT graph mode is on(?s:.*)qwen3_vl_norm: it needs")
+
+    def test_so_does_the_rust_server(self):
+        server = server_for(FAMILY, "on,strict", env={"SGLANG_RUST_SERVER": "1"})
+        self.assert_refuses(server, "media_cache: SGLANG_RUST_SERVER is set")

@@ -73,6 +73,7 @@ class TestStatus(unittest.TestCase):
     @parameterized.expand(
         [
             ("on", [], 0, "^$"),
+            ("on,strict", [], 0, "^$"),
             ("on", ["--strict", "--json"], 1, "glm_mrope would be skipped"),
             ("on,-glm_mrope", ["--strict"], 0, "^$"),
             ("on", ["--strict", "--require", "qwen_mrope,media_cache"], 0, "^$"),
@@ -84,6 +85,7 @@ class TestStatus(unittest.TestCase):
         done = run_python("-c", AFTER_AN_UPGRADE, *flags, setting=setting)
         self.assertEqual(done.returncode, code, done.stderr)
         self.assertRegex(done.stderr, message)
+        self.assertEqual("refuse to start" in done.stdout.partition("\n")[0], "strict" in setting)
 
 
 class TestVerify(unittest.TestCase):

@@ -13,16 +13,19 @@ from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.determinism import why_exact
 from sglang_vl_fastpath.patches.families import serves, tower_of
+from sglang_vl_fastpath.patches.fixes.records import FIX_PATCHES
+from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
 from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
 from sglang_vl_fastpath.patches.scheduler import encode_once
 
 _engine = sglang_vl_fastpath._engine
+_RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
 
 
 def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwargs: object) -> None:
     site.original(self, *args, **kwargs)
     try:
-        _report(role, self.model_config.hf_config.model_type)
+        _report(role, self.model_config.hf_config.model_type, getattr(self, "rust_server", None) is not None)
     except Exception as error:
         if wants_strict(_engine.setting):
             raise
@@ -32,16 +35,19 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
 http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
 
 
-def _report(role: str, model_type: str) -> None:
+def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
     is_covered = tower_of(model_type) is not None
     if role == "scheduler" and is_covered and (patch := _engine.applied("encode_once")):
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
     rows = _for_model(_engine.status(), model_type)
-    lost = _lost(rows)
+    bypassed = _bypassed_by_rust(rows) if hosts_rust_server else {}
+    lost = _lost(rows) | bypassed
     # Each process also reads ahead for the others, which may start late or fail without an exit code.
     is_strict = wants_strict(_engine.setting) and is_covered
     if is_strict and (anywhere := _lost(_for_model(_engine.forecast(), model_type)) | lost):
         raise RuntimeError(refusal(anywhere))
+    if bypassed:
+        logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
     applied = [row.name for row in rows if row.state == "applied" and row.name not in lost]
     logger.info(
         "%s; %s; version %s; setting %s",
@@ -58,7 +64,12 @@ def _report(role: str, model_type: str) -> None:
 
 
 def _for_model(rows: list[Status], model_type: str) -> list[Status]:
-    return [row for row in rows if row.state != "off" and serves(row.models, model_type)]
+    found: dict[str, Status] = {}
+    for row in rows:
+        needs = _engine.record(row.name).needs  # which may be on for another model alone
+        if row.state != "off" and serves(row.models, model_type) and (not needs or found.keys() & needs):
+            found[row.name] = row
+    return list(found.values())
 
 
 def _lost(rows: list[Status]) -> dict[str, str]:
@@ -76,6 +87,11 @@ def _lost(rows: list[Status]) -> dict[str, str]:
     return lost
 
 
+def _bypassed_by_rust(rows: list[Status]) -> dict[str, str]:
+    names = {patch.name for patch in (*FRONTEND_PATCHES, *FIX_PATCHES)}
+    return {row.name: _RUST for row in rows if row.name in names}
+
+
 def _start_metrics(role: str, rows: list[Status], lost: dict[str, str]) -> None:
     is_first = not metrics.is_started  # a process may start several engines in turn
     metrics.start()
@@ -83,7 +99,7 @@ def _start_metrics(role: str, rows: list[Status], lost: dict[str, str]) -> None:
     mode = "exact" if mode == "on" and why_exact() else mode
     metrics.INFO.set(1, sglang_vl_fastpath.__version__, mode, role)
     for row in rows:
-        if row.state != "pending":  # another process runs that one
+        if row.state != "pending" or row.name in lost:  # another process runs a pending one
             patch = _engine.applied(row.name)
             metrics.APPLIED.set(row.name not in lost, row.name)
             metrics.FAST_CALLS.add(row.calls * is_first, row.name)
