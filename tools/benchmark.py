@@ -127,8 +127,12 @@ def parse_arguments() -> argparse.Namespace:
     args.sglang_flags = [flag for flag in flags if flag != "--"]
     if flags and args.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
-    if any(flag.partition("=")[0] in ("--host", "--port", "--log-level") for flag in flags):
+    own = f"{args.first_flags} {args.second_flags}".split() if args.command == "serve" else []
+    names = {word.partition("=")[0] for word in (*flags, *own)}
+    if names & {"--host", "--port", "--log-level"}:
         parser.error("the benchmark chooses the host and the ports, and reads the log at its usual level")
+    if "SGLANG_VL_FASTPATH" in names:
+        parser.error("give SGLANG_VL_FASTPATH with --baseline and --setting")
     if args.command == "ops":
         if args.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or SGLang would put its towers on the GPU

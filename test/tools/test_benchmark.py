@@ -137,6 +137,16 @@ class TestSides(unittest.TestCase):
         flags = sides.frame_limit([workloads.generated(name, 0, 1, scale)], scale)
         self.assertEqual("--mm-process-config" in flags, limited)
 
+    def test_two_sides_leaves_out_the_third_server(self):
+        words = ["benchmark.py", "serve", "--model", "mine", "--workload", "same_pages", "--two-sides"]
+        with mock.patch.object(sys, "argv", words), mock.patch.object(serve, "Server") as server:
+            server.return_value.wait.side_effect = KeyboardInterrupt
+            server.return_value.error.return_value = ""
+            args = benchmark.parse_arguments()
+            args.together = True
+            self.assertRaises(KeyboardInterrupt, benchmark.serve, args, Results.start("serve", {}))
+        self.assertEqual([call.args[1] for call in server.call_args_list], ["off", "on"])
+
     def test_flags_and_variables_of_one_side(self):
         first, second = sides.choose("on", "on", [], "", "A=1 --config '{\"b\": 2}' --c=d")
         self.assertEqual((first.flags, first.env), ((), ()))
@@ -322,6 +332,8 @@ class TestCommands(unittest.TestCase):
             ("--chart", "x.txt"),
             ("--json", self.folder),
             ("--markdown", self.folder / "a/b"),
+            ("--second-flags", "A=1 --log-level error"),
+            ("--first-flags", "SGLANG_VL_FASTPATH=exact"),
         ):
             self.assertRaises(SystemExit, parse, flag, value)
 

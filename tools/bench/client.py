@@ -101,8 +101,11 @@ async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(None)) as session:
         while not until.done():
             start = time.perf_counter()
-            async with session.get(f"{server.url}/ping") as reply:
-                await reply.read()
+            try:
+                async with session.get(f"{server.url}/ping") as reply:
+                    await reply.read()
+            except aiohttp.ClientError as error:
+                raise server.error(f"a ping failed ({error})") from None
             longest = max(longest, time.perf_counter() - start)
             await asyncio.wait([until], timeout=_PING_INTERVAL)
     return longest

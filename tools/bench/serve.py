@@ -35,6 +35,7 @@ class Comparison:
     _rows: dict[tuple[str, str, str], Row] = field(default_factory=dict)
     _window: float = 0  # for which text clients arrive: as long as the baseline's first long video took
     _answers: dict[tuple[str, str], dict[str, agreement.Answer]] = field(default_factory=dict)
+    _had_a_long_video: set[Server] = field(default_factory=set)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def run(self, results: Results) -> None:
@@ -94,8 +95,10 @@ class Comparison:
                     self._used[side].update(*server.patches("using").values())
 
     def _warm_up(self, side: str, server: Server, workload: Workload) -> None:
-        if workload.with_text_clients and ("long_video", side) in self._answers:
-            return  # that one sent the same size of video
+        if workload.with_text_clients and server in self._had_a_long_video:
+            return
+        if workload.name == "long_video":
+            self._had_a_long_video.add(server)
         self._say(f"{workload.name}: warming up {side}")
         is_first = (workload.name, side) not in self._answers
         requests = (
