@@ -86,6 +86,14 @@ class TestReports(TestCase):
             given = {"format": "precomputed_embedding", "feature": short, **grid}
             self.assert_refused(processor, cause if family == "qwen2_5_vl" else "rows", ids, [given])
 
+    def test_pixels_beside_an_embedding(self):
+        with serving("qwen2_5_vl", "on") as processor:
+            ids, item = preprocessed(processor)
+            embedded = {**item, "precomputed_embeddings": embedding_for(processor, item)}
+            del embedded["pixel_values"]
+            # SGLang takes one preprocessed item of each kind, and does not look at what it holds.
+            self.assert_refused(processor, "all pixels or all precomputed", ids, [item], [embedded])
+
     @parameterized.expand(product(TOWERS[1:], (clip_that_changes_resolution, intra_refresh_clip)))
     def test_a_clip_that_the_decoder_fails_on(self, family, clip):
         request = FAMILIES[family].prompt(0, 1), [], [clip()]

@@ -308,6 +308,10 @@ class TestPrompts(FixTestCase):
         with serving(family, "exact,+dropped_media") as processor:
             self.assertRaisesRegex(ValueError, "placeholder", processor.prepared, *media, prompt)
 
+    def test_dropped_audio(self):
+        with serving("qwen2_vl", "exact,+dropped_media") as processor:
+            self.assertRaisesRegex(ValueError, "has audio", processor.prepared, [IMAGE], audio_data=[b"RIFF"])
+
     def test_dropped_preprocessed_media(self):
         item = {"pixel_values": torch.zeros(4, 1176), "image_grid_thw": torch.tensor([[1, 2, 2]])}
         with (
