@@ -40,10 +40,10 @@ class AppliedPatch:
             self.step_aside(reason)
         return reason is None
 
-    def takes(self, is_supported: bool) -> bool:
+    def takes(self, is_supported: bool, why_not: str | None = None) -> bool:
         """Whether the fast path serves this call. Either way the call is counted, once."""
         if not is_supported:
-            self.left()
+            self.step_aside(why_not) if why_not else self.left()
         elif self.ready():
             self.ran()
             return True

@@ -8,10 +8,11 @@ import tempfile
 import unittest
 import uuid
 from pathlib import Path
+from unittest import mock
 
 from parameterized import parameterized
 
-from sglang_vl_fastpath.patcher import source
+from sglang_vl_fastpath.patcher import metrics, source
 from sglang_vl_fastpath.patcher.engine import Engine
 from sglang_vl_fastpath.patcher.records import Patch
 
@@ -48,9 +49,8 @@ def no():
     return False
 
 def negate(site, *args):
-    if not site.patch.ready():
+    if not site.patch.takes(True):
         return site.original(*args)
-    site.patch.ran()
     return -site.original(*args)
 """
 
@@ -250,4 +250,6 @@ class TestEngine(unittest.TestCase):
         core = self.load()
         self.engine.apply("on")
         core.helper = hooked(core.helper)
-        self.assertEqual(core.function(1), 200)
+        with mock.patch.object(metrics.STOCK_CALLS, "add") as count:
+            self.assertEqual(core.function(1), 200)
+        count.assert_called_once_with(1, "negate")

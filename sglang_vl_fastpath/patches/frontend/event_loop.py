@@ -76,8 +76,7 @@ async def process_mm_data_async(site: Site, self: upstream.Processor, *args: obj
 async def _hash_early(site: Site, items: list[upstream.Item]) -> None:
     unhashed = [item for item in items if item.pad_value is None]
     on_the_host = all(torch.is_tensor(item.feature) and item.feature.is_cpu for item in items)
-    if unhashed and on_the_host and (patch := site.patch.sibling("early_hash")):
-        patch.ran()
+    if unhashed and (patch := site.patch.sibling("early_hash")) and patch.takes(on_the_host):
 
         def hash_all() -> None:
             for item in unhashed:

@@ -28,10 +28,9 @@ def sample_and_decode(
     video_processor: upstream.PixelProcessor | None = None,
 ) -> object:
     config = video_config or {}
-    if not site.patch.ready() or not can_stream(vr) or config.get("_presize_budget"):
-        site.patch.step_aside("the decoder or the processor is not covered")
+    is_covered = can_stream(vr) and not config.get("_presize_budget")
+    if not site.patch.takes(is_covered, "the decoder or the processor is not covered"):
         return site.original(vr, video_config, video_processor)
-    site.patch.ran()
     clip = Clip(vr, site.patch)
     planned, metadata = site.original(clip.dry_reader(), video_config, video_processor)
     count, height, width, channels = planned.shape

@@ -36,6 +36,10 @@ async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwa
     if job.is_stand_in(vr):
         return vr, {}  # without metadata, stock would give the request's other videos different options
     claim, recipe = job.current().claim, job.current().recipe
+    streaming = site.patch.sibling("qwen_video_stream")
+    if streaming and not can_stream(vr):
+        streaming.step_aside("the video is not a clip that torchcodec decodes on the CPU")
+        streaming = None
     if not is_reader(vr) or (on_gpu(vr) and claim is None):
         return await site.original(vr, *args, **kwargs)
 
@@ -47,7 +51,7 @@ async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwa
     if claim and on_gpu(vr):  # all video work on the GPU shares the processor's thread
         return await claim.run(lambda processor: stock(vr))
     work, at_once = functools.partial(stock, vr), _UNCOUNTED_CLIPS
-    if (streaming := site.patch.sibling("qwen_video_stream")) and can_stream(vr):
+    if streaming:
         streaming.ran()
         interpolation = recipe.interpolation if recipe else InterpolationMode.BILINEAR
         work = functools.partial(_stream, stock, Clip(vr, streaming), interpolation)

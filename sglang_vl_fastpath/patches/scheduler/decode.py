@@ -37,8 +37,8 @@ def speculative(
     given = batch.spec_info.positions if seq_positions is None else seq_positions
     is_ragged = seq_positions is None and getattr(self, "ragged_verify_layout", None) is not None
     count = len(self.seq_lens)
-    deltas = _deltas(batch.multimodal_inputs, [math.inf] * count)
-    if not site.patch.takes(deltas is not None and not is_ragged and given.numel() % count == 0):
+    deltas = _deltas(batch.multimodal_inputs, [math.inf] * count) or ()
+    if not site.patch.takes(bool(deltas) and not is_ragged and given.numel() % count == 0):
         return site.original(self, model_runner, batch, seq_positions)
     self.mrope_positions = (_offsets(deltas, 0, given.device)[..., None] + given.reshape(count, -1)).flatten(
         1
