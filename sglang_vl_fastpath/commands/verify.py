@@ -64,7 +64,7 @@ def main(setting: str) -> int:
         unchecked = f"not checked: {reasons.get(row.name, 'it did not run on this machine')}"
         fallback = unchecked if row.name in applying else f"{row.state}: {row.reason}"
         print(f"{row.name:22}{outcomes.get(row.name, fallback)}")
-    if failed:
+    if failed and outcomes:  # if no patch ran at all, SGLang itself does not work here
         print("\nA patch differs from stock. Switch it off with SGLANG_VL_FASTPATH=on,-NAME and report it.")
         return 1
     fixes = sum(row.kind == "fix" and row.name in outcomes for row in forecast)

@@ -117,6 +117,7 @@ class TestVerify(unittest.TestCase):
         ):
             self.assertRegex(done.stdout, line)
 
-    def test_nothing_to_check(self):
-        done = cli("verify", setting="off")
+    @parameterized.expand([("off", {}), ("on", {"SGLANG_PLATFORM": "not_installed"})])
+    def test_nothing_to_check(self, setting, env):
+        done = cli("verify", setting=setting, env=env)
         self.assertEqual((done.returncode, "Nothing could be checked" in done.stdout), (2, True))
