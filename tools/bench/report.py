@@ -1,7 +1,9 @@
 """Results as a table for the terminal, as Markdown, and as a chart."""
 
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from tabulate import tabulate
 
@@ -14,6 +16,12 @@ _CHARTED = (
     "longest wait",
     "tower passes",
 )  # how a metric's name starts
+_IN_WORDS = {
+    "text_beside_video": "A 60-second video beside text clients",
+    "same_video": "A new question on a known video",
+    "same_pages": "A new question on known pages",
+    "agent_screenshots": "An agent's newest screenshot",
+}
 _FEWEST_ROUNDS = 3  # for an interval. With two, its ends are 64 standard errors out
 _WIDEST = 1000  # of an interval's high end over its low end
 
@@ -65,31 +73,50 @@ def _cells(row: Row, sides: list[str]) -> list[str]:
     return [row.case, f"{row.metric}, {row.unit}", *medians, describe(row)]
 
 
+def _charted(results: Results) -> dict[str, list[tuple[str, Row, Ratio]]]:
+    """Under each heading, the rows that differ only in their model, or in an op's case."""
+    groups = defaultdict(list)
+    for row in results.rows:
+        if row.metric.startswith(_CHARTED) and (ratio := row.ratio()):
+            subject, label = (row.case, row.name) if results.command == "serve" else (row.name, row.case)
+            groups[f"{_IN_WORDS.get(subject, subject)}: {row.metric}"].append((label, row, ratio))
+    return groups
+
+
+def _plot(axes: Any, place: int, row: Row, ratio: Ratio) -> None:
+    if not _has_an_interval(row, ratio):
+        axes.plot(ratio.value, place, "o", color="tab:gray", fillstyle="none")
+        axes.annotate(f"  {describe(row)}", (ratio.value, place), va="center", fontsize=8)
+        return
+    colour = {"better": "tab:blue", "worse": "tab:red"}.get(ratio.verdict, "tab:gray")
+    axes.plot([ratio.low, ratio.high], [place, place], color=colour)
+    axes.plot(ratio.value, place, "o", color=colour)
+    axes.annotate(f"  {number(ratio.value)}x", (ratio.high, place), va="center", fontsize=8)
+
+
 def chart(results: Results, file: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    shown = [
-        (row, ratio) for row in results.rows if row.metric.startswith(_CHARTED) and (ratio := row.ratio())
-    ]
-    figure = Figure(figsize=(9, 1.4 + 0.24 * len(shown)), layout="constrained")
+    figure = Figure(layout="constrained")
     axes = figure.subplots()
-    colours = {"better": "tab:blue", "worse": "tab:red"}
-    for place, (row, ratio) in enumerate(shown):
-        if not _has_an_interval(row, ratio):
-            axes.plot(ratio.value, place, "o", color="tab:gray", fillstyle="none")
-            axes.annotate(f"  {describe(row)}", (ratio.value, place), va="center", fontsize=8)
-            continue
-        colour = colours.get(ratio.verdict, "tab:gray")
-        axes.plot([ratio.low, ratio.high], [place, place], color=colour)
-        axes.plot(ratio.value, place, "o", color=colour)
-        axes.annotate(f" {number(ratio.value)}x", (ratio.high, place), va="center", fontsize=8)
+    labels: list[str] = []
+    for heading, rows in _charted(results).items():
+        where = {"transform": axes.get_yaxis_transform(), "va": "center", "backgroundcolor": "white"}
+        axes.text(0.01, len(labels), heading, fontsize=8, fontweight="bold", **where)
+        labels.append("")
+        for label, row, ratio in rows:
+            _plot(axes, len(labels), row, ratio)
+            labels.append(label)
+    figure.set_size_inches(9, 1.4 + 0.24 * len(labels))
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(
-        range(len(shown)), [f"{row.name}, {row.case}: {row.metric}" for row, _ in shown], fontsize=8
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.tick_params(left=False)
+    axes.set_xscale("log")
+    axes.set_xlabel(
+        f"The baseline divided by ours ({CONFIDENCE:.0%} interval; grey: no measurable difference)"
     )
-    axes.set(xscale="log", xlabel=f"times faster ({CONFIDENCE:.0%} interval; grey: no measurable difference)")
-    axes.set_ylim(len(shown), -1)
+    axes.set_ylim(len(labels), -1)
     axes.margins(x=0.12)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
