@@ -1,7 +1,7 @@
 """Runs the GPU tests, `verify` and the ops benchmark, goes on past a failure, and writes one report.
 
-Needs `pip install '.[test,bench]'`. Exits with 1 if a step failed or a check ran out of time,
- and with 2 if torch sees no GPU.
+Needs `pip install av matplotlib parameterized pytest tabulate`. Exits with 1 if a step failed or a check
+ran out of time, and with 2 if torch sees no GPU.
 """
 
 import argparse
