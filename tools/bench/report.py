@@ -102,8 +102,8 @@ def chart(results: Results, file: Path) -> None:
     axes = figure.subplots()
     labels: list[str] = []
     for heading, rows in _charted(results).items():
-        where = {"transform": axes.get_yaxis_transform(), "va": "center", "backgroundcolor": "white"}
-        axes.text(0.01, len(labels), heading, fontsize=8, fontweight="bold", **where)
+        text = axes.text(0.01, len(labels), heading, transform=axes.get_yaxis_transform(), va="center")
+        text.set(fontsize=8, fontweight="bold", backgroundcolor="white")
         labels.append("")
         for label, row, ratio in rows:
             _plot(axes, len(labels), row, ratio)
