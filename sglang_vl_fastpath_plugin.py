@@ -1,7 +1,7 @@
-"""SGLang's plugin entry point.
+"""The entry points: SGLang's plugin and the command.
 
-SGLang imports every entry point, and importing the package turns the patches on. So this module
-stands outside the package and reads the setting first.
+Importing the package turns the patches on, or raises for a wrong setting, and SGLang imports every
+plugin. So this module stands outside the package.
 """
 
 import difflib
@@ -20,3 +20,11 @@ def activate() -> None:
         if difflib.get_close_matches("strict", re.findall(r"[a-z_]+", setting), cutoff=0.8):
             raise SystemExit(f"sglang_vl_fastpath: strict refuses to start. {error}") from error
         raise
+
+
+def main() -> int:
+    try:
+        from sglang_vl_fastpath import commands
+    except ValueError as error:
+        raise SystemExit(f"sglang-vl-fastpath: {error}") from error
+    return commands.main()

@@ -1,6 +1,8 @@
 import importlib.metadata
 import json
+import sys
 import unittest
+from pathlib import Path
 
 from parameterized import parameterized
 
@@ -86,6 +88,12 @@ class TestStatus(unittest.TestCase):
         self.assertEqual(done.returncode, code, done.stderr)
         self.assertRegex(done.stderr, message)
         self.assertEqual("refuse to start" in done.stdout.partition("\n")[0], "strict" in setting)
+
+    @parameterized.expand([("onn", "unknown word 'onn'"), ("on,exact", "give one mode")])
+    def test_a_wrong_setting_is_named_in_one_line(self, setting, cause):
+        done = run_python(Path(sys.executable).with_name("sglang-vl-fastpath"), "status", setting=setting)
+        self.assertEqual((done.returncode, done.stdout), (1, ""))
+        self.assertRegex(done.stderr, rf"^sglang-vl-fastpath: SGLANG_VL_FASTPATH: {cause}.*\n$")
 
 
 class TestVerify(unittest.TestCase):
