@@ -16,7 +16,7 @@ from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
-from support import TestCase, needs_gpu, needs_sglang
+from support import TestCase, cuda_ipc, needs_gpu, needs_sglang
 from support.cards import this_card
 from support.work import counting_work
 
@@ -65,6 +65,7 @@ class TestMediaCache(TestCase):
     def test_a_feature_leaves_the_card_only_when_it_is_seen_again(self, family, kind):
         media = {kind: IMAGES[:1] if kind == "images" else [clip()]}
         with serving(family, "on") as processor:
+            cuda_ipc.stop_polling(processor)
             ways = []
             for _ in range(3):
                 with counting() as on_the_card, counting_work() as work:
@@ -92,8 +93,7 @@ class TestMediaCache(TestCase):
             gc.collect()
             self.assertTrue(made and processor.cache.store.size)
             self.assertEqual([storage() for storage in made], [None] * len(made))
-            pool = getattr(processor.sglang, "cudaipc_mmfeature_pool", None)
-            self.assertEqual(pool.active_lease_count if pool else 0, 0)
+            self.assertEqual(cuda_ipc.unreturned_leases(processor), 0)
 
     def test_eight_clients_cause_one_decode(self):
         async def scenario(processor):

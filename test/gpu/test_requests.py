@@ -7,7 +7,6 @@ import importlib.metadata
 import os
 import random
 import threading
-import time
 from itertools import product
 from typing import NamedTuple
 from unittest import mock
@@ -22,7 +21,7 @@ from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
-from support import TestCase, needs_gpu, needs_sglang
+from support import TestCase, cuda_ipc, needs_gpu, needs_sglang
 from support.cards import IS_PRETEND, documented_patches, this_card
 
 COSTS = ("launches", "bytes", "syncs", "pageable uploads")
@@ -61,8 +60,7 @@ def run(family, kind, setting):
     with processor_for(family, setting) as processor:
         model = path.build_model(processor)
         mm_schedule.init_mm_embedding_cache(0)
-        if pool := getattr(processor.sglang, "get_cuda_ipc_pool", lambda: None)():
-            pool.shutdown()  # its thread polls the card at times of its own
+        cuda_ipc.stop_polling(processor)
         with counting() as counts:
             output = asyncio.run(request(processor, kind))
             transport = type(output.mm_items[0].feature).__name__
@@ -221,23 +219,18 @@ class TestHttpProcess(TestCase):
                 finish.wait(60)
                 return sent
 
-            def leases():
-                return owner.cudaipc_mmfeature_pool.active_lease_count if transport == "cuda_ipc" else 0
-
             async def scenario():
                 task = asyncio.create_task(request(processor, "video"))
                 await asyncio.to_thread(leased.wait, 60)
-                self.assertEqual(leases(), int(transport == "cuda_ipc"))
+                self.assertEqual(cuda_ipc.leases(processor), int(transport == "cuda_ipc"))
                 task.cancel()
                 await asyncio.wait([task])
                 finish.set()
-                deadline = time.monotonic() + 30
-                while leases() and time.monotonic() < deadline:
-                    await asyncio.sleep(0.05)
+                return await asyncio.to_thread(cuda_ipc.unreturned_leases, processor)
 
             with mock.patch.object(owner, "_prepare_mm_items_for_transport", slow):
-                asyncio.run(scenario())
-            self.assertEqual((leased.is_set(), leases()), (True, 0))
+                unreturned = asyncio.run(scenario())
+            self.assertEqual((leased.is_set(), unreturned), (True, 0))
 
 
 @needs_gpu
@@ -259,13 +252,7 @@ class TestScheduler(TestCase):
                 starts = [0, *range(0, len(ids), 32)]  # it is retracted after its first chunk
                 outputs.append([path.embed(model, (ids, inputs, at, at + 32)) for at in starts])
                 self.assertEqual("encode_once" in parts.used(), setting == "exact")
-                pool, deadline = (
-                    getattr(processor.sglang, "cudaipc_mmfeature_pool", None),
-                    time.monotonic() + 30,
-                )
-                while pool is not None and pool.active_lease_count:
-                    self.assertLess(time.monotonic(), deadline, "a lease was not returned")
-                    time.sleep(0.05)
+                self.assertEqual(cuda_ipc.unreturned_leases(processor), 0)
         assert_identical(*outputs)
         once, ours = ([rows for side, rows in passes if side == name] for name in ("off", "exact"))
         self.assertEqual(ours, once[:1] + once)
