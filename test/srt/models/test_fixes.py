@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from parameterized import parameterized
 from PIL import Image, ImageDraw
@@ -20,7 +21,7 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.parts import grids
-from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clips, mp4_clip, picture
 from support import TestCase, needs_sglang, outcome
 from support.faults import process, serving
 
@@ -272,6 +273,18 @@ class TestVideos(FixTestCase):
                 self.fixed("long_videos", family, *request)
             with mock.patch("sglang_vl_fastpath.patches.fixes.long_videos.MOST_FRAMES", 8):
                 self.assertRaises(ValueError, self.fixed, "long_videos", family, *request, options=options)
+
+    @pytest.mark.slow
+    def test_108_seconds_of_1080p(self):
+        """Under the real limit, on the family that prepares this clip fastest."""
+        request = [], [join_clips(*[mp4_clip(1920, 1080, 8, fps=2)] * 27)]
+        with serving("glm4v", "exact,+long_videos") as processor:
+            served = processor.prepared(*request)
+            self.assertIn("glm_video_stream", parts.used())
+        if not is_old_line():
+            self.assertTrue(issubclass(self.stock("glm4v", *request), ValueError))
+            self.enterContext(mock.patch("sglang.srt.multimodal.media_budget.MAX_DECODED_BYTES", 2**32))
+        assert_identical(served, self.stock("glm4v", *request))
 
 
 @needs_sglang
