@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sglang_vl_fastpath.ops.add_norm import add_layer_norm, add_rms_norm, kernel_for
+from sglang_vl_fastpath.ops.add_norm import add_layer_norm, add_norm_unchecked, add_rms_norm, kernel_for
 from sglang_vl_fastpath.ops.kernel import Kernel
 
 
@@ -31,6 +31,18 @@ def with_our_kernel(
         norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
     )  # SGLang's name, or torch's
     return add_rms_norm(x, residual, norm.weight, eps)
+
+
+def with_our_kernel_unchecked(
+    norm: Norm, x: torch.Tensor, residual: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For torch's LayerNorm or SGLang's RMSNorm, between layers that are known to give it what it takes."""
+    if isinstance(norm, nn.LayerNorm):
+        return add_norm_unchecked(x, residual, norm.weight, norm.bias, norm.eps, True)
+    return add_norm_unchecked(x, residual, norm.weight, None, norm.variance_epsilon, False)
+
+
+OURS = (with_our_kernel, with_our_kernel_unchecked)
 
 
 def with_plain_torch(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.layers.add_norm import AddNorm
+from sglang_vl_fastpath.layers.mlps import Mlp
 
 Arguments = Sequence[Mapping[str, Any]]  # for each block's attention
 Tap = Callable[[int, torch.Tensor], None]  # reads a block's output before the next attention runs
@@ -21,7 +22,7 @@ def run_blocks(blocks: Iterable[Any], x: torch.Tensor, arguments: Arguments, tap
 
 
 def run_fused_blocks(
-    blocks: Sequence[Any], x: torch.Tensor, arguments: Arguments, tap: Tap, add_norm: AddNorm
+    blocks: Sequence[Any], x: torch.Tensor, arguments: Arguments, tap: Tap, add_norm: AddNorm, mlp: Mlp | None
 ) -> torch.Tensor:
     """As `run_blocks`, with the residual carried from block to block so that each add is part of a norm.
 
@@ -34,7 +35,7 @@ def run_fused_blocks(
             tap(index - 1, residual.unsqueeze(1))
         x = _rows(block.attn, x.unsqueeze(1).transpose(0, 1), **arguments[index])
         x, residual = add_norm(block.norm2, x, residual)
-        x = _rows(block.mlp, x.unsqueeze(1))
+        x = mlp(block.mlp, x).contiguous() if mlp else _rows(block.mlp, x.unsqueeze(1))
     x = (x if residual is None else residual.add_(x)).unsqueeze(1)
     tap(len(blocks) - 1, x)
     return x

@@ -22,7 +22,8 @@ def add_rms_norm(
     or overlap one that is overwritten. The first call builds a kernel, with numba on a CPU and with
     Triton on a GPU.
     """
-    return _add_norm(x, residual, weight, None, eps, centred=False)
+    _check(x, residual, weight, None)
+    return add_norm_unchecked(x, residual, weight, None, eps, centred=False)
 
 
 def add_layer_norm(
@@ -33,7 +34,8 @@ def add_layer_norm(
     eps: float = 1e-6,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As `add_rms_norm`, for LayerNorm."""
-    return _add_norm(x, residual, weight, bias, eps, centred=True)
+    _check(x, residual, weight, bias)
+    return add_norm_unchecked(x, residual, weight, bias, eps, centred=True)
 
 
 def kernel_for(weight: torch.Tensor, centred: bool, has_bias: bool) -> tuple[Kernel, tuple[Hashable, ...]]:
@@ -43,7 +45,7 @@ def kernel_for(weight: torch.Tensor, centred: bool, has_bias: bool) -> tuple[Ker
     return _TRITON, (weight.device, weight.dtype, len(weight), centred, has_bias)
 
 
-def _add_norm(
+def add_norm_unchecked(
     x: torch.Tensor,
     residual: torch.Tensor | None,
     weight: torch.Tensor,
@@ -51,7 +53,7 @@ def _add_norm(
     eps: float,
     centred: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    _check(x, residual, weight, bias)
+    """For a caller that has made sure of all that `add_rms_norm` asks of its arguments."""
     out = torch.empty_like(x) if residual is None else x
     kernel, variant = kernel_for(weight, centred, bias is not None)
     compiled = kernel.build(*variant) if x.numel() and (x.is_cpu or x.is_cuda) else None

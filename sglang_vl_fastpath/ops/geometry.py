@@ -71,6 +71,13 @@ def patch_taps(h: int, w: int, merge: int, side: int, interpolation: Interpolati
     return Taps(indices.take(column, axis=0) + row[:, None] * side, weights.take(column, axis=0))
 
 
+def cell_taps(h: int, w: int, merge: int, side: int, interpolation: Interpolation) -> Taps:
+    """(patch, 2, taps): the table's rows and its columns that each patch reads, in merge-block order."""
+    places = coordinates(h, w, merge)[:, :2] + np.array([0, h], np.int32)
+    axes = zip(axis_taps(h, side, interpolation), axis_taps(w, side, interpolation))
+    return Taps(*(np.concatenate(both).take(places, axis=0) for both in axes))
+
+
 def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
     """Keys' convolution kernel, with torch's parameter."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1

@@ -1,5 +1,6 @@
 """Compiled kernels, built at a moment of the caller's choosing so that no request waits for a compiler."""
 
+import contextlib
 import importlib
 import logging
 import threading
@@ -38,6 +39,12 @@ class Kernel:
         except Exception as error:
             logger.warning("cannot build the %s kernel, so plain torch serves: %r", self._name, error)
             return None
+
+
+def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever its arguments are on."""
+    elsewhere = tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
+    return torch.cuda.device(tensor.device) if elsewhere else contextlib.nullcontext()
 
 
 def is_dense(tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:

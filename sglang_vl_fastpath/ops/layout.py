@@ -29,7 +29,17 @@ class Segments(NamedTuple):
     cu_seqlens: torch.Tensor
     seq_lens: torch.Tensor
     max_seqlen: int
-    host_cu_seqlens: np.ndarray
+    host_cu_seqlens: np.ndarray | None = None  # a padded layout has none
+
+
+class Style(NamedTuple):
+    """How a tower lays out every grid. These are the arguments of `vision_layout`."""
+
+    merge: int
+    window: int | None = None
+    table: tuple[int, Interpolation] | None = None
+    leading_zeros: int = 1
+    attend_across_frames: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Layout:
     window_inverse: torch.Tensor | None
     table: tuple[int, Interpolation] | None
     taps: dict[str, torch.Tensor]  # for `add_pos_embed`
+    grid: Sequence[Sequence[int]] = ()  # a padded layout has none, and no runs
 
 
 def vision_layout(
@@ -102,6 +113,7 @@ def vision_layout(
         window_inverse=sent.get("inverse"),
         table=table,
         taps={name: sent[name] for name in taps},
+        grid=grid_thw,
     )
 
 

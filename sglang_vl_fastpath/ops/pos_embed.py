@@ -35,7 +35,9 @@ def add_pos_embed(x: torch.Tensor, table: torch.Tensor, layout: Layout) -> torch
         )
     claim_outputs({"x": x}, {"table": table})
 
-    if x.is_cpu and (kernel := CPU_KERNEL.build(x.dtype, TAPS[interpolation])):
+    if "cells" in layout.taps:
+        _for_each_patch(x, table, layout.taps, side)
+    elif x.is_cpu and (kernel := CPU_KERNEL.build(x.dtype, TAPS[interpolation])):
         _with_kernel(kernel, x, table, layout, side, interpolation)
     else:
         taps = layout.taps or send(tap_pieces(layout.runs, layout.merge, side, interpolation), device)
@@ -56,6 +58,15 @@ def _with_kernel(
             kernel, x.data_ptr(), table.data_ptr(), side, width, layout.merge, *taps, np.array(starts)
         )
         split(work, h, len(starts) * h * w * width * 4)
+
+
+def _for_each_patch(x: torch.Tensor, table: torch.Tensor, taps: dict[str, torch.Tensor], side: int) -> None:
+    """Both axes at once, for a padded layout: no tensor's size may depend on the frames' shapes."""
+    rows, columns = taps["cells"].view(len(x), 2, -1).unbind(1)
+    down, across = taps["cell weights"].view(torch.float32).view(len(x), 2, -1).unbind(1)
+    cells = (rows[:, :, None] * side + columns[:, None]).flatten(1)
+    weights = (down[:, :, None] * across[:, None]).flatten(1)
+    x.add_(F.embedding_bag(cells, table.float(), per_sample_weights=weights, mode="sum"))
 
 
 def _with_torch(

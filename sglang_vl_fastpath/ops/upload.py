@@ -9,10 +9,14 @@ _ALIGNMENT = 4  # int32 words: kernels load 16 bytes at a time
 Pieces = list[tuple[np.ndarray, int, np.ndarray | int | None]]
 
 
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
 def send(arrays: dict[str, Pieces], device: torch.device | str) -> dict[str, torch.Tensor]:
     """Each entry's pieces joined into a flat tensor on `device` that starts on a 16-byte boundary."""
     sizes = [sum(array.size * repeats for array, repeats, _ in pieces) for pieces in arrays.values()]
-    padded = [size + -size % _ALIGNMENT for size in sizes]
+    padded = list(map(aligned, sizes))
     # From pageable memory, a copy to a GPU may wait for the stream. Torch aligns and reuses pinned blocks.
     is_pinned = torch.device(device).type == "cuda"
     host = torch.empty(sum(padded), dtype=torch.int32, device="cpu", pin_memory=is_pinned)

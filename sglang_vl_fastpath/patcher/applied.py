@@ -31,6 +31,7 @@ class AppliedPatch:
         self.calls = 0
         self.left_to_stock: Counter[str] = Counter()  # calls, by the reason
         self.unused: str | None = None  # why stock's code serves every call, if it does
+        self.idle: str | None = None  # the same, where this process is known to have no use for the patch
         self.unhooked: list[tuple[Any, str, Any]] = []  # owner, name and value of the code that it skips
         self._registry = registry
 
@@ -100,7 +101,7 @@ class AppliedPatch:
         self.left()
         if reason in self.left_to_stock or len(self.left_to_stock) < _MOST_REASONS:
             self.left_to_stock[reason] += 1
-            if self.left_to_stock[reason] == 1:
+            if self.left_to_stock[reason] == 1 and reason not in (self.unused, self.idle):
                 logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
 
     def left(self) -> None:
@@ -111,5 +112,14 @@ class AppliedPatch:
         """Say, once, that stock's code serves every call, although the patch is in place."""
         if reason != self.unused:
             self.unused = reason
-            metrics.APPLIED.set(0, self.record.name)
-            logger.warning("%s is not used: %s.", self.record.name, reason)
+            self._report_unused(reason)
+
+    def stand_by(self, reason: str) -> None:
+        """As `warn`, for a documented limit that is no reason for `strict` to stop a server."""
+        if reason != self.idle:
+            self.idle = reason
+            self._report_unused(reason)
+
+    def _report_unused(self, reason: str) -> None:
+        metrics.APPLIED.set(0, self.record.name)
+        logger.warning("%s is not used: %s.", self.record.name, reason)

@@ -51,6 +51,7 @@ class TowerFamily(NamedTuple):
     layout: tuple[str, ...] = ()
     norm: tuple[str, ...] = ()
     pos_embed: tuple[str, ...] = ()
+    activation: tuple[str, ...] = ()
     relies_on: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
@@ -128,6 +129,9 @@ TOWERS = {
             model_types=("qwen2_vl",),
             has_rms_norm=False,
             layout=(f"{_UTILS}:compute_cu_seqlens_from_grid_numpy",),
+            activation=inside(
+                "sglang.srt.models.qwen2_vl", "Qwen2VisionMLP.forward", "QuickGELU.forward_native"
+            ),
             relies_on=("sglang.srt.models.qwen2_vl:Qwen2VisionRotaryEmbedding",),
         ),
         TowerFamily(
@@ -162,6 +166,9 @@ TOWERS = {
                     "Qwen3VLMoeVisionModel.fast_pos_embed_interpolate_vectorized",
                 ),
                 "sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding.forward",
+            ),
+            activation=inside(
+                "sglang.srt.models.qwen3_vl", "Qwen3_VisionMLP.forward", "ColumnParallelLinear.forward"
             ),
             # Attention widens half-width rotary tables; we hand it the wide ones.
             relies_on=(_ROTARY_TABLE, "sglang.srt.layers.attention.vision:VisionAttention#cos"),

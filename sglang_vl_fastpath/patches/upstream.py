@@ -500,6 +500,7 @@ class Tower(Protocol):
     dtype: torch.dtype
     spatial_merge_size: int
     rotary_pos_emb: Any
+    patch_embed: Any
 
     def __getattr__(self, name: str) -> Any:
         """What a family's own flow reads is what its recorded `forward` reads."""
@@ -528,6 +529,18 @@ class Qwen3Tower(Protocol):
     def _use_vectorized_pos_embed(self, *args: object) -> bool: ...
     def fast_pos_embed_interpolate_vectorized(self, grid_thw: object) -> torch.Tensor: ...
     def fast_pos_embed_interpolate_from_list(self, grid_thw: object) -> torch.Tensor: ...
+
+
+@defined_in(f"{_SRT}.layers.linear:LinearBase")
+class Linear(Protocol):
+    input_size: int
+    output_size: int
+    quant_method: object
+
+
+@defined_in(f"{_SRT}.model_executor.model_runner_components.load_model_utils")
+class Loading(Protocol):
+    def maybe_precompile_model_kernels_after_loading(self, model: object, *args: object) -> None: ...
 
 
 @defined_in(f"{_SRT}.layers.layernorm")

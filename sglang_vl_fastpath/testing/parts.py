@@ -140,6 +140,16 @@ def build_seeded(module_class: Any, config: Any, dtype: torch.dtype) -> Any:
     return module.eval()
 
 
+def capture_graphs(tower: Any, sizes: Sequence[int]) -> None:
+    """What a starting server does under `+tower_graph`, for other numbers of patches."""
+    from sglang.srt.model_executor.model_runner_components import load_model_utils  # noqa: F401 (the patch's)
+
+    from sglang_vl_fastpath.patches.towers import graph
+
+    if patch := sglang_vl_fastpath._engine.applied("tower_graph"):
+        graph.capture(patch, tower, sizes)
+
+
 def tower_inputs(
     tower: Any, grid: Sequence[Sequence[int]], seed: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:

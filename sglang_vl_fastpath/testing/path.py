@@ -14,10 +14,14 @@ Chunk = tuple[list[int], Any, int, int]  # a request's ids and media, and the st
 
 
 def build_model(processor: parts.Processor) -> Any:
-    """SGLang's whole model, with seeded weights."""
+    """SGLang's whole model, with seeded weights, and the step that follows their loading."""
+    from sglang.srt.model_executor.model_runner_components import load_model_utils
+
     family = processor.family
     model_class = getattr(importlib.import_module(f"sglang.srt.models.{family.name}"), family.architecture)
-    return parts.build_seeded(model_class, processor.config.hf_config, torch.bfloat16)
+    model = parts.build_seeded(model_class, processor.config.hf_config, torch.bfloat16)
+    load_model_utils.maybe_precompile_model_kernels_after_loading(model, model.visual.device.type)
+    return model
 
 
 def deliver(processor: parts.Processor, output: Any) -> tuple[list[int], Any]:

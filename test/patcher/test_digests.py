@@ -57,6 +57,6 @@ class TestDigests(unittest.TestCase):
 
     @needs_sglang
     def test_every_patch_applies_to_the_installed_sglang(self):
-        sglang_vl_fastpath.apply("on,+triton,+fixes")
+        sglang_vl_fastpath.apply("on,+triton,+tower_graph,+fixes")
         self.addCleanup(sglang_vl_fastpath.revert)
         self.assertEqual([row for row in sglang_vl_fastpath._engine.forecast() if row.state != "applies"], [])

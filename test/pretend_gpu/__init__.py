@@ -20,9 +20,10 @@ def install(name):
         if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
             return
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-        from pretend_gpu import device, kernels, media, runtime
+        from pretend_gpu import device, graphs, kernels, media, runtime
 
         runtime.install(card)
         device.install()
+        graphs.install()
         kernels.install()
         media.install()

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from pretend_gpu import ledger
+from pretend_gpu import graphs, ledger
 
 _TAKE_HOST_TENSORS = {"copy_", "_to_copy"}
 _TAKE_HOST_INDICES = {"index", "index_put_", "index_put"}
@@ -28,9 +28,6 @@ class OnGpu(torch.Tensor):
 
     def tolist(self):
         return self.cpu().tolist()
-
-    def data_ptr(self):
-        return self.inner.data_ptr()
 
     def untyped_storage(self):
         return self.inner.untyped_storage()
@@ -65,7 +62,7 @@ def kernel(function):
         if not all(tensor.is_cuda for tensor in given):
             raise RuntimeError(f"{function.__name__} got a tensor that is not on the GPU")
         with _disable_current_modes():
-            result = function(*_inner(args), **_inner(kwargs))
+            result = graphs.run(function, _inner(args), _inner(kwargs))
         ledger.note_launch(given + ledger.tensors_in(result))
         return tree_map_only(torch.Tensor, OnGpu, result)
 
@@ -81,6 +78,17 @@ def _pinned(tensor):
     return tensor
 
 
+def _addmm_activation(bias, x, weight, use_gelu=False):
+    """cuBLASLt applies it to the float32 sums, and its GELU is the tanh form."""
+    product = torch.addmm(bias.float(), x.float(), weight.float())
+    return (torch.nn.functional.gelu(product, approximate="tanh") if use_gelu else product.relu()).to(x.dtype)
+
+
+_ON_A_GPU = {
+    torch.ops.aten._addmm_activation.default: _addmm_activation
+}  # where a CPU computes another thing
+
+
 def _dispatch(op, args, kwargs):
     name, given = op.overloadpacket.__name__, ledger.tensors_in(args, kwargs)
     if kwargs.get("pin_memory"):
@@ -94,7 +102,11 @@ def _dispatch(op, args, kwargs):
         if any(not isinstance(tensor, OnGpu) and tensor.dim() for tensor in data):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got cuda:0 and cpu")
     on_host = {"device": torch.device("cpu")} if asked is not None and ends_on_gpu else {}
-    result = op(*_inner(args), **_inner(kwargs) | on_host)
+    arguments = _inner(args), _inner(kwargs) | on_host
+    is_a_kernel = not op.is_view and torch.Tag.inplace_view not in op.tags
+    result = (
+        graphs.run(_ON_A_GPU.get(op, op), *arguments) if is_a_kernel else op(*arguments[0], **arguments[1])
+    )
     if op._schema.is_mutable:
         return kwargs.get("out", args[0])
     return tree_map_only(torch.Tensor, OnGpu, result) if ends_on_gpu else result
@@ -120,6 +132,9 @@ def _tensor(*args, pin_memory=False, make=torch.tensor, **kwargs):
 
 def install():
     torch.tensor = _tensor
+    torch.Tensor.data_ptr = lambda self, read=torch.Tensor.data_ptr: read(
+        self.inner if isinstance(self, OnGpu) else self
+    )
     torch.Tensor.pin_memory = lambda self: _pinned(self.clone())
     torch.Tensor.is_pinned = lambda self: hasattr(self.untyped_storage(), "pretends_to_be_pinned")
     _forever.enter_context(_mode())

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from wrapt import when_imported
 
+from pretend_gpu import graphs
 from pretend_gpu.device import kernel
 
 
@@ -36,7 +37,10 @@ def fused_add_rmsnorm(x, residual, weight, eps):
 def _attend(q, k, v, cu_seqlens, max_seqlen, scale):
     spans = list(pairwise(cu_seqlens.tolist()))
     assert cu_seqlens.dtype == torch.int32 and cu_seqlens.is_contiguous() and spans[-1][1] == len(q)
-    assert type(max_seqlen) is int and max_seqlen == max(stop - start for start, stop in spans)
+    longest = max(stop - start for start, stop in spans)
+    is_padded = graphs.is_replaying() or spans[-1][0] == len(q)  # only there may it be a mere bound
+    assert type(max_seqlen) is int and (max_seqlen >= longest if is_padded else max_seqlen == longest)
+    assert all(start <= stop for start, stop in spans) and spans[0][0] == 0
     heads_first = [tensor.transpose(0, 1).float()[None] for tensor in (q, k, v)]
     parts = [
         F.scaled_dot_product_attention(*(tensor[:, :, start:stop] for tensor in heads_first), scale=scale)
@@ -49,7 +53,11 @@ def _attend(q, k, v, cu_seqlens, max_seqlen, scale):
 def flash_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, **_):
     _half_only("FlashAttention", q)
     assert cu_seqlens_q.equal(cu_seqlens_k) and max_seqlen_q == max_seqlen_k
-    return _attend(q, k, v, cu_seqlens_q, max_seqlen_q, softmax_scale)
+    out = _attend(q, k, v, cu_seqlens_q, max_seqlen_q, softmax_scale)
+    if not v.isfinite().all():  # a segment's last tile takes in the next rows, with a weight of 0
+        for start, stop in pairwise(cu_seqlens_q.tolist()):
+            out[start:stop] += (0 * v[stop : stop + (start - stop) % 128]).sum(0)
+    return out
 
 
 def triton_attention(q, k, v, out, starts, lengths, max_seqlen, is_causal, sm_scale):
@@ -60,6 +68,11 @@ def triton_attention(q, k, v, out, starts, lengths, max_seqlen, is_causal, sm_sc
 def silu_and_mul(x):
     gate, up = x.chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def quick_gelu(x):
+    assert x.is_contiguous()
+    x.copy_(x.float() * torch.sigmoid(1.702 * x.float()))
 
 
 def install():
@@ -95,3 +108,7 @@ def install():
         from sglang_vl_fastpath.ops.add_norm import _plain
 
         module.launch = kernel(_plain)
+
+    @when_imported("sglang_vl_fastpath.ops.kernels.quick_gelu_triton")
+    def _(module):
+        module.launch = kernel(quick_gelu)

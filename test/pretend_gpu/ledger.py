@@ -19,7 +19,7 @@ _open = []
 
 @contextlib.contextmanager
 def counting():
-    """A Counter of `launches`, `bytes`, `syncs` and `pageable uploads`, from threads started inside too."""
+    """A Counter of `launches`, `bytes`, `transfers`, `syncs` and `pageable uploads`, from new threads too."""
     counts = Counter()
     _open.append(counts)
     try:
@@ -27,6 +27,17 @@ def counting():
             yield counts
     finally:
         _open.pop()
+
+
+@contextlib.contextmanager
+def diverted(listener):
+    """Tells `listener.update` in place of the counters, as for work that is captured and does not run."""
+    counters, _open[:] = _open[:], [listener]
+    try:
+        with _Watcher():
+            yield
+    finally:
+        _open[:] = counters
 
 
 @contextlib.contextmanager
@@ -70,7 +81,9 @@ def _size(tensor):
 
 def _note_transfer(source, target, blocking):
     is_pageable = target.is_cuda and not source.is_pinned()
-    _note({"bytes": _size(source), "syncs": int(blocking), "pageable uploads": int(is_pageable)})
+    _note(
+        {"bytes": _size(source), "transfers": 1, "syncs": int(blocking), "pageable uploads": int(is_pageable)}
+    )
 
 
 class _Watcher(TorchDispatchMode):

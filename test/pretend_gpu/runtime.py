@@ -69,12 +69,11 @@ def install(card):
         L2_cache_size=50 << 20,
         warp_size=32,
     )
-    answers = dict.fromkeys(("_lazy_init", "set_device", "synchronize", "empty_cache", "manual_seed_all"))
+    answers = dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "manual_seed_all"))
     answers |= dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True)
     answers |= {
         "device_count": 1,
         "current_device": 0,
-        "is_current_stream_capturing": False,
         "get_device_capability": card.capability,
         "get_device_properties": properties,
         "get_device_name": properties.name,

@@ -1,11 +1,12 @@
 """Add and normalise on a GPU, one row to a program, as LayerNorm or RMSNorm."""
 
-import contextlib
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+
+from sglang_vl_fastpath.ops.kernel import on_device_of
 
 
 @triton.jit
@@ -48,8 +49,7 @@ def launch(
     """Runs on the current stream of x's device. The row count is no argument, so it never recompiles."""
     width = x.shape[-1]
     block = 1 << (width - 1).bit_length()
-    elsewhere = x.is_cuda and x.device.index != torch.cuda.current_device()
-    with torch.cuda.device(x.device) if elsewhere else contextlib.nullcontext():
+    with on_device_of(x):
         add_norm_kernel[(x.numel() // width,)](
             out,
             x,

@@ -48,6 +48,7 @@ def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
         raise RuntimeError(refusal(anywhere))
     if bypassed:
         logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
+    lost |= {row.name: patch.idle for row in rows if (patch := _engine.applied(row.name)) and patch.idle}
     applied = [row.name for row in rows if row.state == "applied" and row.name not in lost]
     logger.info(
         "%s; %s; version %s; setting %s",

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.layers.blocks import Arguments
-from sglang_vl_fastpath.layers.flow import per_patch
+from sglang_vl_fastpath.layers.flow import Rotary
+from sglang_vl_fastpath.layers.mlps import Mlp, with_gelu_in_the_product
 from sglang_vl_fastpath.ops import add_pos_embed
 from sglang_vl_fastpath.ops.layout import Layout
-from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import TOWERS
-from sglang_vl_fastpath.patches.towers.adapter import PatchedFlow
+from sglang_vl_fastpath.patches.towers.flow import PatchedFlow
 from sglang_vl_fastpath.patches.towers.hooks import is_hooked
+from sglang_vl_fastpath.patches.towers.linears import is_quantised, is_sharded
 
 
 class Flow(PatchedFlow):
@@ -20,47 +21,58 @@ class Flow(PatchedFlow):
     interpolation = "bilinear"
     takes_lists = True
 
-    def __init__(self, tower: upstream.Tower, patch: AppliedPatch) -> None:
-        super().__init__(tower, patch)
-        self.deepstack: list[torch.Tensor] = []
+    @classmethod
+    def position_table(cls, tower: upstream.Tower) -> torch.Tensor:
+        return tower.pos_embed.weight[: tower.num_grid_per_side**2]
 
-    def position_table(self) -> torch.Tensor | str:
-        embedding = self.tower.pos_embed
-        if type(embedding) is not self.stock.VocabParallelEmbedding or is_hooked(embedding):
+    @classmethod
+    def why_stock_interpolates(cls, tower: upstream.Tower) -> str | None:
+        embedding = tower.pos_embed
+        if type(embedding) is not cls.stock().VocabParallelEmbedding or is_hooked(embedding):
             return "the position table is hooked or replaced"
         if embedding.tp_size > 1:  # stock's lookups all-reduce, and every rank must make them
             return "the position table is sharded across ranks"
-        if type(embedding.quant_method).__name__ != "UnquantizedEmbeddingMethod":
-            return "the position table is quantised"
-        return embedding.weight[: self.tower.num_grid_per_side**2]
+        return "the position table is quantised" if is_quantised(embedding) else None
 
-    def embed(self, x: torch.Tensor, grid: list[list[int]], layout: Layout) -> torch.Tensor:
-        if self.table is not None:
-            return add_pos_embed(x, self.table, layout)
-        if self.tower._use_vectorized_pos_embed(len(grid)):
-            return x.add_(self.tower.fast_pos_embed_interpolate_vectorized(grid))
-        return x.add_(self.tower.fast_pos_embed_interpolate_from_list(grid))
+    @classmethod
+    def fused_mlp(cls, mlp: Any) -> Mlp | None:
+        stock = cls.stock()
+        is_plain = (
+            type(mlp) is stock.Qwen3_VisionMLP
+            and type(mlp.act) is type(stock.ACT2FN["gelu_pytorch_tanh"])
+            and type(first := mlp.linear_fc1) is stock.ColumnParallelLinear
+            and first.bias is not None
+            and not (first.skip_bias_add or is_quantised(first) or is_sharded(first))
+        )
+        return with_gelu_in_the_product if is_plain else None
 
-    def attention_arguments(self, layout: Layout) -> Arguments:
+    def rotary(self, positions: int) -> Rotary:
+        return self.tower.rotary_pos_emb.get_cos_sin(positions)
+
+    def embed(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+        if self.kernels.adds_positions:
+            return add_pos_embed(x, self.position_table(self.tower), layout)
+        if self.tower._use_vectorized_pos_embed(len(layout.grid)):
+            return x.add_(self.tower.fast_pos_embed_interpolate_vectorized(layout.grid))
+        return x.add_(self.tower.fast_pos_embed_interpolate_from_list(layout.grid))
+
+    def attention_arguments(self, layout: Layout, cos: torch.Tensor, sin: torch.Tensor) -> Arguments:
         extra: dict[str, Any] = {"flashinfer_max_seqlen": 0}
-        if (
-            self.patch.traits["sdpa_takes_host_lengths"]
-            and self.stock.get_mm().mm_attention_backend == "sdpa"
-        ):
+        if self.traits["sdpa_takes_host_lengths"] and self.stock().get_mm().mm_attention_backend == "sdpa":
+            assert layout.full.host_cu_seqlens is not None
             extra["actual_seq_lengths_cpu"] = layout.full.host_cu_seqlens[1:].tolist()
-        cos, sin = self.tower.rotary_pos_emb.get_cos_sin(layout.longest_side)
         arguments = {
             "cu_seqlens": layout.full.cu_seqlens,
-            "rotary_pos_emb_cos": per_patch(cos, layout),
-            "rotary_pos_emb_sin": per_patch(sin, layout),
+            "rotary_pos_emb_cos": cos,
+            "rotary_pos_emb_sin": sin,
             "forward_metadata": self.metadata(layout.full, **extra),
             **dict.fromkeys(("output_ws", "max_seqlen", "sequence_lengths")),
         }
         return [arguments] * len(self.tower.blocks)
 
-    def tap(self, index: int, x: torch.Tensor) -> None:
+    def tap(self, index: int, x: torch.Tensor, tapped: list[torch.Tensor]) -> None:
         if index in self.tower.deepstack_visual_indexes:
-            self.deepstack.append(self.tower.deepstack_merger_list[len(self.deepstack)](x))
+            tapped.append(self.tower.deepstack_merger_list[len(tapped)](x))
 
-    def merge(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
-        return torch.cat([self.tower.merger(x), *self.deepstack], dim=1)
+    def merge(self, x: torch.Tensor, layout: Layout, tapped: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([self.tower.merger(x), *tapped], dim=1)

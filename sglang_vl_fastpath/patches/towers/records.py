@@ -1,4 +1,7 @@
-"""For each family a layout, a fused norm and, where it has a position table, an embedding."""
+"""For each family a layout, a fused norm and, where it has a position table, an embedding.
+
+The two opt-in patches serve all families.
+"""
 
 from collections.abc import Iterator
 
@@ -8,6 +11,8 @@ from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, prot
 
 _ATTENTION = "sglang.srt.layers.attention.vision"
 _NORMS = "sglang.srt.layers.layernorm"
+_LOADING = "sglang.srt.model_executor.model_runner_components.load_model_utils"
+_LAYOUTS = tuple(f"{name}_layout" for name in TOWERS)
 # `forward_native` says what SGLang's RMSNorm computes. Its kernels only have to be its own.
 _RMS_NORM = f"{_NORMS}:RMSNorm.forward_native"
 _RMS_KERNELS = (
@@ -26,10 +31,8 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
         why="Stock rebuilds its indices item by item, and reads `max_seqlen` back from the device.",
         retire_when="stock builds the tower's layout on the host",
         module=module,
-        replaces={f"{tower}.forward": adapter(f"towers.{name}:Flow.forward")},
-        wraps={
-            f"{tower}.{method}": adapter(f"towers.{name}:Flow.built") for method in ("__init__", "_apply")
-        },
+        replaces={f"{tower}.forward": adapter("towers.adapter:forward")},
+        wraps={f"{tower}.{method}": adapter("towers.adapter:built") for method in ("__init__", "_apply")},
         takes_over=(
             f"{tower}.rot_pos_emb",
             f"{block}.forward",
@@ -74,10 +77,27 @@ TOWER_PATCHES = (
         "triton",
         "rounding",
         ALL_MODELS,
-        why="SGLang has no fused add-LayerNorm on a GPU. Gives the `_norm` patches our kernel there.",
-        retire_when="SGLang ships a fused add-LayerNorm",
+        why="On a GPU, SGLang has no fused add-LayerNorm, and runs two towers' GELU as separate passes.",
+        retire_when="SGLang ships a fused add-LayerNorm, and fuses these activations",
         module=_NORMS,
+        # The plan looks for hooks on these, so that one of them costs only its own activation.
+        relies_on=tuple(target for family in TOWERS.values() for target in family.activation),
         needs=tuple(f"{name}_norm" for name in TOWERS),
+        default=False,
+    ),
+    Patch(
+        "tower_graph",
+        "rounding",
+        ALL_MODELS,
+        why="On a GPU a small image waits for hundreds of launches, each behind Python.",
+        retire_when="SGLang's ViT graphs serve any layout, and are captured at start-up",
+        module=_LOADING,
+        wraps={
+            f"{_LOADING}:maybe_precompile_model_kernels_after_loading": adapter("towers.graph:after_loading")
+        },
+        reads=(*DETERMINISM, *protocols("Loading", "Deployment", "Linear")),
+        needs=_LAYOUTS,
+        uses=_LAYOUTS,
         default=False,
     ),
 )
