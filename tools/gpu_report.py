@@ -43,8 +43,12 @@ def steps(results: Path) -> list[Step]:
     )
     benchmark = ["tools/benchmark.py", "ops", "--rounds", "5", "--json", str(results), "--only", *order]
     return [
-        Step("verify", ["-m", "sglang_vl_fastpath", "verify"], 0.35, "on,+triton"),
-        Step("tests", [*tests, "test/gpu/test_requests.py", "test/srt/ops"], 0.55),
+        Step("verify", ["-m", "sglang_vl_fastpath", "verify"], 0.35, "on,+triton,+tower_graph"),
+        Step(
+            "tests",
+            [*tests, "test/gpu/test_tower_graph.py", "test/gpu/test_requests.py", "test/srt/ops"],
+            0.55,
+        ),
         Step("servers", [*tests, "test/gpu/test_servers.py"], 0.8),
         Step("benchmark", benchmark, 1),
     ]

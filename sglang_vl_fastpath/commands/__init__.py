@@ -52,14 +52,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     advise = commands.add_parser(
         "advise",
         help="suggest SGLang's settings for this card, a model and its flags",
-        usage="%(prog)s --model-path MODEL [SGLang's other flags]",
+        usage="%(prog)s [--measure] --model-path MODEL [SGLang's other flags]",
         allow_abbrev=False,
+    )
+    advise.add_argument(
+        "--measure",
+        action="store_true",
+        help="also time the model's tower here, under each setting and attention back end (up to 3 minutes)",
     )
     args, flags = parser.parse_known_args(argv)
     if args.command == "advise":
         if not flags:
             advise.error("give the flags that you start SGLang with, at least --model-path")
-        return _run_with_sglang("advise", *flags)
+        return _run_with_sglang("advise", *["--measure"] * args.measure, *flags)
     if flags:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     if args.command == "verify":

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import textwrap
+import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,18 +13,20 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.commands.advice import RULES, Advice, Server
+from sglang_vl_fastpath.commands.measure.main import measure
 from sglang_vl_fastpath.media.shared_memory import SHM
 from sglang_vl_fastpath.patcher.settings import FIXES, switched_off, without_strict
 from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.patches.families import TowerFamily, serves, tower_of
 from sglang_vl_fastpath.testing.environment import has_gpu
 
+_SECONDS_TO_MEASURE = 150  # which leaves 30 of the three minutes to the start and to the last step
 _DECIDE_THE_TRANSPORT = ("--mm-feature-transport", "--encoder-only")
 _NOT_FOR_A_BENCHMARK = ("--host", "--port", "--log-level", "--api-key", "--admin-api-key")
 
 
-def _resolve(flags: Sequence[str]) -> tuple[Any, str]:
-    """Publish the flags as a starting server does, and return them with the model's type."""
+def _resolve(flags: Sequence[str]) -> tuple[Any, Any]:
+    """Publish the flags as a starting server does, and return them with the model's configuration."""
     from sglang.srt import runtime_context
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import prepare_server_args
@@ -32,7 +35,7 @@ def _resolve(flags: Sequence[str]) -> tuple[Any, str]:
         [*([] if has_gpu() else ["--device", "cpu"]), *flags, "--log-level", "error"]
     )
     runtime_context.publish(arguments, role="tokenizer")
-    return arguments, ModelConfig.from_server_args(arguments).hf_config.model_type
+    return arguments, ModelConfig.from_server_args(arguments)
 
 
 def _describe(
@@ -82,12 +85,15 @@ def _show(number: int, advice: Advice, flags: Sequence[str], setting: str) -> No
 
 def main(setting: str, flags: Sequence[str]) -> int:
     warnings.simplefilter("ignore")
+    deadline = time.monotonic() + _SECONDS_TO_MEASURE
+    measures, flags = flags[0] == "--measure", flags[flags[0] == "--measure" :]
     flags = flags if flags[0].startswith("-") else ["--model-path", *flags]  # as `sglang serve MODEL` allows
     try:
-        arguments, model_type = _resolve(flags)
+        arguments, model_config = _resolve(flags)
     except (AssertionError, OSError, RuntimeError, ValueError) as error:
         print(f"SGLang cannot use these flags here: {error}", file=sys.stderr)
         return 2
+    model_type = model_config.hf_config.model_type
     if not (tower := tower_of(model_type)):
         print(f"There is no advice for a model of the type {model_type}, which the package does not cover.")
         return 0
@@ -97,7 +103,7 @@ def main(setting: str, flags: Sequence[str]) -> int:
     print(f"{model_type} on {card}: {len(found) or 'no'} setting(s) to consider. Nothing has been changed.")
     for number, advice in enumerate(found, 1):
         _show(number, advice, flags, without_strict(setting))  # or a check's first server might not start
-    return 0
+    return measure(server, model_config, setting, flags, deadline) if measures else 0
 
 
 if __name__ == "__main__":

@@ -15,20 +15,19 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.commands import tower_checks
 from sglang_vl_fastpath.commands.patched import Patched
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
-from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
+from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.environment import has_gpu
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
-
-_GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
 
 
 def cu_seqlens(patched: Patched) -> None:
     from sglang.srt.models import utils
 
-    grid = torch.tensor([*_GRID, (0, 4, 4)])
+    grid = torch.tensor([*tower_checks.GRID, (0, 4, 4)])
     stock = utils.compute_cu_seqlens_from_grid_numpy(grid)
     with patched():
         assert_identical(utils.compute_cu_seqlens_from_grid_numpy(grid), stock)
@@ -41,39 +40,6 @@ def positions(model_types: tuple[str, ...], patched: Patched) -> None:
     stock = [function(**prompt.arguments()) for prompt in samples]
     with patched():
         assert_identical([function(**prompt.arguments()) for prompt in samples], stock)
-
-
-def tower(family: str, patched: Patched) -> None:
-    def build(dtype: torch.dtype) -> Any:
-        # Two heads of 64, which every GPU back end takes.
-        return parts.build_tower(family, dtype, **{FAMILIES[family].width_key: 128})
-
-    stock = _forward(build(torch.bfloat16))
-    with patched():
-        ours = _forward(build(torch.bfloat16))
-        is_exact = all(patch.kind == "exact" for patch in sglang_vl_fastpath.status() if patch.calls)
-    if is_exact:
-        assert_identical(ours, stock)
-    else:
-        assert_within_rounding(ours, stock, _in_float32(build))
-
-
-def _forward(tower: Any) -> torch.Tensor:
-    return tower(*parts.tower_inputs(tower, _GRID))
-
-
-def _in_float32(build: Callable[..., Any]) -> torch.Tensor:
-    """Stock's plain code, since a GPU's attention and norm kernels take no float32."""
-    parts.start_ranks()
-    parts.publish(mm_attention_backend="sdpa")
-    try:
-        tower = build(torch.float32)
-        for module in tower.modules():
-            if hasattr(module, "forward_native"):
-                module._forward_method = module.forward_native
-        return _forward(tower)
-    finally:
-        parts.publish()
 
 
 def media(family: str, patched: Patched, video: str | None = None) -> None:
@@ -194,7 +160,7 @@ def chunked_prefill(family: str, patched: Patched) -> None:
             return [path.embed(model, (ids, inputs, start, start + 90)) for start in range(0, len(ids), 90)]
 
     stock = prefill(1 << 30)
-    with patched():
+    with patched("-tower_graph"):
         assert_identical(prefill(0), stock)
 
 
@@ -234,7 +200,7 @@ def warm_up(patched: Patched) -> None:
 
 
 def interpreted_triton(patched: Patched) -> None:
-    """With no GPU the towers never reach the Triton kernel, so run it in Triton's interpreter."""
+    """With no GPU the towers never reach the Triton kernels, so run them in Triton's interpreter."""
     if patched.selects("triton") and not has_gpu():
         import triton  # noqa: F401 (its absence is no mismatch)
 
@@ -251,7 +217,8 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     "cu_seqlens": cu_seqlens,
     "Qwen's positions": partial(positions, prompts.MODEL_TYPES[:-1]),
     "GLM's positions": partial(positions, ("glm4v",)),
-    **{f"the {family} tower": partial(tower, family) for family in TOWERS},
+    **{f"the {family} tower": partial(tower_checks.eager, family) for family in TOWERS},
+    **{f"the {family} tower's graphs": partial(tower_checks.replayed, family) for family in TOWERS},
     **{f"{family} images": partial(media, family) for family in TOWERS[1:]},
     **{
         f"{family} video as {format}": partial(media, family, video=format)
@@ -267,5 +234,5 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     "decode positions": decode_positions,
     "padding": padding,
     "the warm-up": warm_up,
-    "the Triton kernel in its interpreter": interpreted_triton,
+    "the Triton kernels in their interpreter": interpreted_triton,
 }

@@ -35,5 +35,7 @@ class Patched:
                 self.used |= parts.used()
                 for record in PATCHES:
                     patch = sglang_vl_fastpath._engine.applied(record.name)
-                    if patch and (reason := patch.unused or next(reversed(patch.left_to_stock), None)):
+                    if patch and (
+                        reason := patch.unused or patch.idle or next(reversed(patch.left_to_stock), None)
+                    ):
                         self.reasons[record.name] = reason

@@ -128,15 +128,15 @@ def build_tower(
     return build_seeded(tower_class, config, dtype)
 
 
-def build_seeded(module_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    """One of SGLang's modules with seeded weights, on the GPU if there is one."""
+def build_seeded(module_class: Any, config: Any, dtype: torch.dtype, twin: Any = None) -> Any:
+    """One of SGLang's modules, on the GPU if there is one. Its weights are seeded, or those of `twin`."""
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.model_loader.utils import set_default_torch_dtype
 
     factory._ROPE_DICT.clear()
     with set_default_torch_dtype(dtype), torch.device("cuda" if has_gpu() else "cpu"):
         module = module_class(config)
-    randomize(module)
+    randomize(module) if twin is None else module.load_state_dict(twin.state_dict(), assign=True)
     return module.eval()
 
 

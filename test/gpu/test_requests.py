@@ -16,6 +16,7 @@ from parameterized import parameterized
 
 from pretend_gpu.cards import CARDS
 from pretend_gpu.ledger import counting
+from sglang_vl_fastpath.layers import graphs
 from sglang_vl_fastpath.ops import kernel
 from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
@@ -26,6 +27,7 @@ from support.cards import IS_PRETEND, documented_patches, this_card
 
 COSTS = ("launches", "bytes", "syncs", "pageable uploads")
 IMAGES = [encode_image(picture(320, 240)), encode_image(picture(150, 280, seed=1), "PNG")]
+FITTING = {"images": 832, "video": 3840}  # one size of graph for each, since a server's ten take long here
 
 
 class Run(NamedTuple):
@@ -100,6 +102,14 @@ class TestWholePath(TestCase):
         self.assertGreater(stock["launches"], 50)
         for name, ours in product(COSTS, (exact, on)):
             self.assertLessEqual(ours[name], stock[name], name)
+
+    @parameterized.expand(CASES)
+    def test_the_tower_replays_a_graph_under_strict(self, family, kind):
+        with mock.patch.object(graphs, "SIZES", (FITTING[kind],)):
+            stock, ours = (run(family, kind, s) for s in ("off", "on,+triton,+tower_graph,strict"))
+        self.assertLessEqual({"triton", "tower_graph"}, ours.used)
+        self.assertLess(distance(ours.result["embeddings"], stock.result["embeddings"]), 0.02)
+        self.assertLess(ours.counts["launches"], stock.counts["launches"] - 50)
 
     @parameterized.expand(FAMILIES)
     def test_sglang_makes_this_cards_choices(self, family):

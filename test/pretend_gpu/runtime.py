@@ -64,6 +64,7 @@ def install(card):
         total_memory=memory,
         gcnArchName=card.rocm_arch,
         uuid="0",
+        is_integrated=False,
         multi_processor_count=128,
         shared_memory_per_block_optin=227 << 10,
         L2_cache_size=50 << 20,

@@ -98,21 +98,26 @@ class TestStatus(unittest.TestCase):
 
 class TestVerify(unittest.TestCase):
     def test_every_patch_is_checked(self):
-        done = cli("verify", setting="on,+triton,+fixes")
+        done = cli("verify", setting="on,+triton,+tower_graph,+fixes")
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         fixes = sum(patch.kind == "fix" for patch in PATCHES)
-        self.assertIn(f"{len(PATCHES) - fixes} patches agree with stock", done.stdout, done.stderr)
+        self.assertRegex(done.stdout, "tower_graph +not checked: the tower is not on a GPU")
+        self.assertIn(f"{len(PATCHES) - fixes - 1} patches agree with stock", done.stdout, done.stderr)
         idle = importlib.metadata.version("sglang").startswith("0.")  # it refuses no long video
         self.assertIn(f"{fixes - idle} fixes give the right result", done.stdout, done.stderr)
 
     def test_on_a_pretend_h100(self):
         done = run_python(
-            "-m", "sglang_vl_fastpath", "verify", setting="on,+triton,+fixes", env=pretending("h100")
+            "-m",
+            "sglang_vl_fastpath",
+            "verify",
+            setting="on,+triton,+tower_graph,+fixes,strict",
+            env=pretending("h100"),
         )
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertNotIn("cannot run here", done.stderr)
         self.assertRegex(done.stderr, "checking qwen3_vl video as H.264")
-        self.assertRegex(done.stdout, r"device: H100(?s:.*)triton +ok(?s:.*)qwen_media +ok")
+        self.assertRegex(done.stdout, r"device: H100(?s:.*)triton +ok\ntower_graph +ok(?s:.*)qwen_media +ok")
 
     def test_wrong_patches_are_caught(self):
         done = run_python("-c", WRONG_PATCHES, setting="off", env=QUICK_BOOT)

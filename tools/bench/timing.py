@@ -23,10 +23,11 @@ _SECONDS_A_SAMPLE = 0.05
 class Side:
     call: Callable[[], Any]
     patch: str | None = None  # runs with the patches on, and this one must be used
+    beside: str = ""  # other opt-in patches, as in ",+triton"
 
     @property
     def setting(self) -> str:
-        return f"on,+{self.patch}" if self.patch else "off"
+        return f"on,+{self.patch}{self.beside}" if self.patch else "off"
 
 
 @dataclass

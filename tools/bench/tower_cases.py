@@ -9,6 +9,7 @@ import torch
 from bench.peers import STOCK, has_sglang
 from bench.timing import OURS, Case, Side, now
 from bench.workloads import MIXED_SIZES
+from sglang_vl_fastpath.layers.graphs import SIZES
 from sglang_vl_fastpath.ops.cache import geometry_cache
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import distance
@@ -106,3 +107,16 @@ def tower_whole(device: torch.device) -> Iterator[Case]:
             whole = parts.build_tower(family, dtype, **FAMILIES[family].real_vision)
         size = f"{width}x{height} {str(dtype).removeprefix('torch.')}"
         yield from _cases("tower_whole", family, whole, size, _grid(family, [(width, height)]))
+        if on_gpu:
+            yield from _small_image(family, whole)
+
+
+def _small_image(family: str, whole: Any) -> Iterator[Case]:
+    grid = _grid(family, [(448, 448)])
+    yield from _cases("tower_whole", family, whole, "448x448", grid)
+    call = partial(whole, *parts.tower_inputs(whole, grid))
+    replayed = Side(call, "tower_graph", beside=",+triton")
+    with parts.setting(replayed.setting):
+        parts.capture_graphs(whole, SIZES[:2])
+    sides = {STOCK: Side(call), OURS: replayed}
+    yield Case("tower_whole", f"{family}, 448x448, +triton,+tower_graph", sides, _close)

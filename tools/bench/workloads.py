@@ -13,9 +13,10 @@ Messages = list[dict[str, Any]]
 
 NEVER_REPEATED = ("image", "many_images", "short_video", "long_video", "text_beside_video", "many_clients")
 REPEATED = ("same_video", "same_pages", "agent_screenshots")
-GENERATED = (*NEVER_REPEATED, *REPEATED, "steady_images")
+GENERATED = (*NEVER_REPEATED, *REPEATED, "steady_images", "small_images")  # a name's place seeds its media
 TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
+SMALL_SIDES = (224, 768)  # the least and the most pixels
 MIXED_SIZES = [(448, 448), (640, 480), (336, 504), (512, 288)] * 4
 # Web photos, video stills, a phone's screenshot and a scanned page
 EVERYDAY_SIZES = [
@@ -68,6 +69,9 @@ _rest_of_clip = functools.cache(mp4_clip)
 def _media(name: str, seed: int) -> list[str]:
     if name == "image":
         return [_image(1920, 1080, seed)]
+    if name == "small_images":
+        width, height = np.random.default_rng(seed).integers(*SMALL_SIDES, size=2, endpoint=True).tolist()
+        return [_image(width, height, seed)]
     if name == "many_clients":
         return [_image(1280, 720, seed)]
     if name == "many_images":
@@ -134,9 +138,13 @@ def generated(name: str, seed: int, concurrency: int, scale: int = 1, rate: floa
         return _steady(name, seed, concurrency, rate)
     if name in REPEATED:
         return _repeated(name, seed, concurrency, scale)
-    count = {"image": 6, "many_images": 3, "short_video": 2, "many_clients": MANY_CLIENTS}.get(
-        name, 1
-    ) * concurrency
+    count = {
+        "image": 6,
+        "small_images": 16,
+        "many_images": 3,
+        "short_video": 2,
+        "many_clients": MANY_CLIENTS,
+    }.get(name, 1) * concurrency
 
     @functools.cache
     def requests(round_number: int) -> list[Messages]:

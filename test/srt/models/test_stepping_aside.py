@@ -1,8 +1,5 @@
 """What a tower's fast path does not cover gets stock's code."""
 
-import contextlib
-import functools
-import sys
 from itertools import product
 from unittest import mock
 
@@ -16,47 +13,7 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
 from support import TestCase, outcome
-from support.towers import GRID, build, run
-
-
-@contextlib.contextmanager
-def reclassed(module):
-    original = type(module)
-    module.__class__ = type("Other", (original,), {})
-    yield
-    module.__class__ = original
-
-
-def doubling(function):
-    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) * 2)
-
-
-def on_npu(tower):
-    stock = sys.modules[type(tower).__module__]
-    has_flag = hasattr(stock, "_is_npu")
-    return mock.patch.object(stock, *(("_is_npu", True) if has_flag else ("is_npu", lambda: True)))
-
-
-UNCOVERED = {
-    "subclass": reclassed,
-    "block_subclass": lambda tower: reclassed(tower.blocks[2]),
-    "other_back_end": lambda tower: reclassed(tower.blocks[0].attn.qkv_backend),
-    "block_hook": lambda tower: tower.blocks[1].register_forward_hook(lambda _, args, out: out * 2),
-    "norm_pre_hook": lambda tower: tower.blocks[3].norm2.register_forward_pre_hook(
-        lambda _, args: args[0] * 2
-    ),
-    "global_hook": lambda tower: torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
-    "wrapped_block": lambda tower: mock.patch.object(
-        tower.blocks[1], "forward", doubling(tower.blocks[1].forward)
-    ),
-    "wrapped_block_class": lambda tower: mock.patch.object(
-        type(tower.blocks[0]), "forward", doubling(type(tower.blocks[0]).forward)
-    ),
-    "wrapped_helper": lambda tower: mock.patch.object(
-        tower, "rot_pos_emb", functools.partial(tower.rot_pos_emb)
-    ),
-    "npu": on_npu,
-}
+from support.towers import GRID, UNCOVERED, build, run
 
 
 class TestSteppingAside(TestCase):

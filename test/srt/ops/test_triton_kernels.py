@@ -9,31 +9,46 @@ from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.testing import reference
 from support import TestCase, needs_gpu, run_python
 
+ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "gfx942")
+
 
 @unittest.skipUnless(importlib.util.find_spec("triton"), "needs Triton, which comes with torch for GPUs")
-class TestTritonKernel(TestCase):
+class TestTritonKernels(TestCase):
     def test_in_the_interpreter(self):
         done = run_python(
             "-m", "sglang_vl_fastpath.commands.triton_check", setting="off", env={"TRITON_INTERPRET": "1"}
         )
         self.assertEqual(done.returncode, 0, done.stderr)
 
-    @parameterized.expand(product((80, 90), (False, True)))
-    def test_compiles_with_64_bit_offsets(self, capability, centred):
+    def compiles(self, kernel, signature, constants, architecture):
         import triton
         from triton.backends.compiler import GPUTarget
 
+        source = triton.compiler.ASTSource(
+            kernel, signature | dict.fromkeys(constants, "constexpr"), constants
+        )
+        if architecture.startswith("sm_"):
+            target, binary, assembly = GPUTarget("cuda", int(architecture[3:]), 32), "cubin", "ptx"
+        else:
+            target, binary, assembly = GPUTarget("hip", architecture, 64), "hsaco", "amdgcn"
+        compiled = triton.compile(source, target=target)
+        self.assertTrue(compiled.asm[binary])
+        self.assertRegex(compiled.asm[assembly], f"target .*{architecture}")
+        self.assertRegex(compiled.asm["ttir"], r"arith\.muli .* : i64")
+
+    @parameterized.expand(product(ARCHITECTURES, (False, True)))
+    def test_add_norm_compiles_with_64_bit_offsets(self, architecture, centred):
         from sglang_vl_fastpath.ops.kernels.add_norm_triton import add_norm_kernel
 
         constants = {"WIDTH": 1152, "BLOCK": 2048, "CENTRED": centred} | ({} if centred else {"bias": None})
         signature = dict.fromkeys(["out", "x", "residual", "weight", "bias"], "*bf16") | {"eps": "fp32"}
-        source = triton.compiler.ASTSource(
-            add_norm_kernel, signature | dict.fromkeys(constants, "constexpr"), constants
-        )
-        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-        self.assertTrue(compiled.asm["cubin"])
-        self.assertIn(f".target sm_{capability}", compiled.asm["ptx"])
-        self.assertRegex(compiled.asm["ttir"], r"arith\.muli .* : i64")
+        self.compiles(add_norm_kernel, signature, constants, architecture)
+
+    @parameterized.expand(ARCHITECTURES)
+    def test_quick_gelu_compiles_with_64_bit_offsets(self, architecture):
+        from sglang_vl_fastpath.ops.kernels.quick_gelu_triton import quick_gelu_kernel
+
+        self.compiles(quick_gelu_kernel, {"x": "*bf16"}, {"WIDTH": 5120, "BLOCK": 2048}, architecture)
 
     @needs_gpu
     def test_on_a_gpu(self):
