@@ -16,10 +16,12 @@ class TestServers(ServerTestCase):
     def test_stock_exact_and_on(self):
         family = "qwen3_vl"  # the one whose transport and caches differ by card
         model, flags = parts.checkpoint(family), generated_model_flags()
-        with booted(*(Server(model, setting, flags) for setting in ("off", "exact", "on"))) as (stock, *ours):
+        settings = ("off", "exact", "on,+triton,+tower_graph,strict", "on")
+        with booted(*(Server(model, setting, flags) for setting in settings)) as (stock, *ours):
             expected = ask_all(stock, family)
             for server in ours:
                 self.assert_agree(ask_all(server, family), expected, server.setting)
+            self.assertLessEqual({"triton", "tower_graph"}, set().union(*ours[1].patches("using").values()))
             used = set().union(*ours[-1].patches("using").values())
         for kind in ("images", "video"):
             self.assertLessEqual(documented_patches(this_card(), family, kind), used)

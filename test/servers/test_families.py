@@ -46,6 +46,13 @@ class TestServers(ServerTestCase):
             exact.post("/flush_cache?timeout=60").raise_for_status()
             self.assertEqual(ask_all(exact, family), expected)
 
+    def test_the_gpu_patches_let_a_strict_server_start_on_a_cpu(self):
+        with server_for(family := "qwen3_vl", "on,+triton,+tower_graph,strict") as server:
+            self.assert_agree(ask_all(server, family), stock_answers_for(family), server.setting)
+            self.assertEqual(server.log().count("the tower is not on a GPU"), 1)
+            self.assertIn("qwen3_vl_norm", set().union(*server.patches("using").values()))
+            self.assertNotRegex(server.log(), "patched .*tower_graph.*the scheduler")
+
     def check_bad_requests(self, stock, patched, family):
         kind = FAMILIES[family]
         image, clip = encode_image(picture(99, 77)), mp4_clip(64, 48, 30)

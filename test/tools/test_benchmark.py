@@ -112,6 +112,14 @@ class TestWorkloads(unittest.TestCase):
         self.assertEqual(len(set(media(later[-1])) - set(media(earlier[-1]))), new)
         self.assertEqual(len(set(map(str, earlier + later))), len(earlier + later))
 
+    def test_small_images_have_ever_new_sizes(self):
+        with mock.patch.object(workloads, "_image", wraps=workloads._image) as image:
+            for number in range(3):
+                workloads.generated("small_images", 0, 1).requests(number)
+        sizes = [call.args[:2] for call in image.call_args_list]
+        self.assertEqual(len(set(sizes)), 48)
+        self.assertTrue(224 <= min(map(min, sizes)) < 260 and 730 < max(map(max, sizes)) <= 768)
+
     def test_steady_arrivals_have_the_rate_and_are_the_same_for_each_side(self):
         first, second = (workloads.generated("steady_images", 0, 50, rate=4) for _ in range(2))
         self.assertEqual(first.arrivals(0), second.arrivals(0))

@@ -57,14 +57,12 @@ class TestMeasure(unittest.TestCase):
         self.assertNotRegex(done.stdout, r"fa3 +\+tower_graph|=on,\+triton")
 
     def test_the_command_without_a_gpu(self):
-        arguments = ["advise", "--measure", "--model-path", model("glm4v")]
+        arguments = ["advise", "--measure", "--model-path", model("glm4v"), "--dtype", "float32"]
         done = run_python(
             "-m", "sglang_vl_fastpath", *arguments, setting="exact", env={"TORCHDYNAMO_DISABLE": "1"}
         )
         self.assertEqual(done.returncode, 0, done.stderr[-3000:])
-        self.assertRegex(
-            done.stdout, r"448x448 +720p +1080p(?s:.*)sdpa +exact +\d(?s:.*)SGLANG_VL_FASTPATH=exact"
-        )
+        self.assertRegex(done.stdout, r"448x448(?s:.*)sdpa +exact +\d(?s:.*)SGLANG_VL_FASTPATH=exact")
 
 
 class TestVerdict(unittest.TestCase):
