@@ -8,56 +8,73 @@ from sglang_vl_fastpath.layers.graphs import TowerGraphs
 from sglang_vl_fastpath.ops import buckets
 from sglang_vl_fastpath.ops.buckets import Bucket
 
+Grid = list[list[int]]
+
 _LOOSEST = 0.25  # rows that have nothing to do with each other are 1.4 apart
 
 
-def mismatch(graphs: TowerGraphs) -> str | None:
-    """Says which graph differs on which grid, if one does."""
-    flow = graphs.flow
-    shape, seeded = (graphs.buckets[-1].patches, graphs.pixel_width), torch.Generator().manual_seed(0)
-    noise = torch.randn(shape, generator=seeded, device="cpu", dtype=torch.float32).to(
-        flow.device, flow.dtype
-    )
-    tolerance = _tolerance(graphs, noise)
-    for bucket in graphs.buckets:
-        for grid in _grids(bucket, flow.style.merge):
-            pixels = noise[-_patches(grid) :]  # from the end, so that each row differs from the last call's
-            replayed = graphs.replay(pixels, bucket, buckets.pack(grid, bucket, flow.style))
-            if not (found := _distance(replayed, flow.run(pixels, grid))) <= tolerance:
-                return (
-                    f"the graph for {bucket.patches} patches is {found:.3g} from the eager tower on "
-                    f"{len(grid)} image(s), and rounding explains {tolerance:.3g}"
-                )
-    return None
+class GraphCheck:
+    def __init__(self, graphs: TowerGraphs) -> None:
+        self._graphs, self._flow = graphs, graphs.flow
+        shape, seeded = (graphs.buckets[-1].patches, graphs.pixel_width), torch.Generator().manual_seed(0)
+        noise = torch.randn(shape, generator=seeded, device="cpu", dtype=torch.float32)
+        self._noise = noise.to(self._flow.device, self._flow.dtype)
+        # Padding can select other kernels, which round differently. How far that carries depends on the
+        # weights, so this measures how far one step of rounding in the pixels does.
+        step = torch.finfo(self._flow.dtype).eps
+        carried = max(self._response(grid, step) for grid in self._grids(graphs.buckets[0]))
+        self._tolerance = min(max(2 * step, 1e-5, 3 * carried), _LOOSEST)
+
+    def mismatch(self) -> str | None:
+        """Says which graph differs on which grid, if one does."""
+        for bucket in self._graphs.buckets:
+            for grid in self._grids(bucket):
+                pixels, indices = self._pixels(grid), buckets.pack(grid, bucket, self._flow.style)
+                replayed, eager = self._graphs.replay(pixels, bucket, indices), self._flow.run(pixels, grid)
+                if not (found := _distance(replayed, eager, grid)) <= self._tolerance:
+                    return (
+                        f"the graph for {bucket.patches} patches is {found:.3g} from the eager tower on "
+                        f"{len(grid)} image(s), and rounding explains {self._tolerance:.3g}"
+                    )
+        return None
+
+    def is_blind(self) -> bool:
+        """Whether a wrong layout would pass, as it does with dummy weights, which hardly attend."""
+        grid, merge = self._grids(self._graphs.buckets[0])[1], self._flow.style.merge
+        pixels = self._pixels(grid)
+        as_one = self._flow.run(pixels, [[1, merge, len(pixels) // merge]])
+        return _distance(as_one, self._flow.run(pixels, grid), grid) <= self._tolerance
+
+    def _response(self, grid: Grid, step: float) -> float:
+        pixels = self._pixels(grid)
+        nudged = self._flow.run(pixels * (1 + step * pixels.flip(1).sign()), grid)
+        found = _distance(nudged, self._flow.run(pixels, grid), grid)
+        return found if math.isfinite(found) else 0
+
+    def _pixels(self, grid: Grid) -> torch.Tensor:
+        """From the end, so that each row differs from the one that the last call left in its place."""
+        return self._noise[-sum(map(math.prod, grid)) :]
+
+    def _grids(self, bucket: Bucket) -> list[Grid]:
+        """A wide image that nearly fills the bucket, and a tall one before as many small ones as fit."""
+        merge = self._flow.style.merge
+        blocks = bucket.patches // merge**2
+        short, narrow = math.isqrt(blocks // 2), math.isqrt(blocks // 4)
+        crowd = [[1, blocks // 3 // narrow * merge, narrow * merge]]
+        crowd += [[1, merge, merge]] * min(bucket.frames - 1, blocks // 2)
+        while not buckets.fits(crowd, bucket, self._flow.style):
+            crowd.pop()
+        return [[[1, short * merge, blocks // short * merge]], crowd]
 
 
-def _tolerance(graphs: TowerGraphs, noise: torch.Tensor) -> float:
-    """Padding can select other kernels, which round differently. How far that carries depends on the weights.
+def _distance(ours: torch.Tensor, eager: torch.Tensor, grid: Grid) -> float:
+    """The mean over rows, since a few rows of a real tower are so large that they would hide the others.
 
-    So this measures how far one step of rounding in the pixels carries.
+    The small images, which are one row each, count apart from the first. Rows that overflow in the eager
+    tower say nothing about a graph.
     """
-    flow, step = graphs.flow, torch.finfo(noise.dtype).eps
-    grid = _grids(graphs.buckets[0], flow.style.merge)[0]
-    pixels = noise[: _patches(grid)]
-    nudged = pixels * (1 + step * pixels.flip(1).sign())
-    carried = _distance(flow.run(nudged, grid), flow.run(pixels, grid))
-    return min(max(2 * step, 1e-5, 3 * carried), _LOOSEST)
-
-
-def _grids(bucket: Bucket, merge: int) -> list[list[list[int]]]:
-    """One wide image that nearly fills the bucket, and a tall one among small ones that leave it padding."""
-    blocks = bucket.patches // merge**2
-    short, narrow = math.isqrt(blocks // 2), math.isqrt(blocks // 4)
-    small = [[1, merge, merge]] * min(bucket.frames // 8, 32)
-    tall = [1, blocks // 2 // narrow * merge, narrow * merge]
-    return [[[1, short * merge, blocks // short * merge]], [[1, merge, 2 * merge], tall, *small]]
-
-
-def _patches(grid: list[list[int]]) -> int:
-    return sum(map(math.prod, grid))
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """The mean over rows, since a few rows of a real tower are so large that they would hide the others."""
-    a, b = a.float(), b.float()
-    return float(((a - b).norm(dim=1) / b.norm(dim=1).clamp_min(1e-20)).mean())
+    ours, eager = ours.float(), eager.float()
+    rows = (ours - eager).norm(dim=1) / eager.norm(dim=1).clamp_min(1e-20)
+    rows = rows.masked_fill(~eager.isfinite().all(dim=1), 0)
+    groups = rows.split([len(rows) - len(grid) + 1, len(grid) - 1])
+    return float(torch.stack([group.mean() for group in groups if len(group)]).max())

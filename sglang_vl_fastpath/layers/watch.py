@@ -4,6 +4,7 @@ A tower has some 400 modules and as many tensors, so each test is one loop in C 
 """
 
 from collections.abc import Iterable
+from inspect import isfunction
 from operator import getitem
 from typing import Any
 
@@ -36,6 +37,29 @@ class Weights:
         return list(map(torch.Tensor.data_ptr, map(getitem, self._holders, self._names)))
 
 
+class Methods:
+    """The methods of the classes of `modules`, and the objects that do the arithmetic of SGLang's layers."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        layers = [vars(module) for module in modules if vars(module).get("quant_method") is not None]
+        kinds = {*map(type, modules), *(type(layer["quant_method"]) for layer in layers)}
+        owners = {base for kind in kinds for base in kind.__mro__} - {*nn.Module.__mro__}
+        self._classes = list(map(vars, owners))
+        places: list[tuple[Any, str]] = [(layer, "quant_method") for layer in layers]
+        places += [(names, name) for names in self._classes for name in names if isfunction(names[name])]
+        self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
+        self._before = self._read()
+
+    def are_unchanged(self) -> bool:
+        try:
+            return self._read() == self._before
+        except KeyError:
+            return False
+
+    def _read(self) -> tuple[object, ...]:
+        return list(map(getitem, self._holders, self._names)), list(map(len, self._classes))
+
+
 class Structure:
     """The modules of `root`, their classes and their hooks."""
 
@@ -49,7 +73,7 @@ class Structure:
         self._attributes = list(map(vars, self.modules))  # a wrapper on an instance is one attribute more
         self._children = [module._modules for module in self.modules if module._modules]
         self._children_before = [dict(children) for children in self._children]
-        self._classes = list({type(module) for module in self.modules})
+        self.methods = Methods(self.modules[1:])  # those of `root` itself are its caller's matter
         self._before = self._read()
 
     def is_unchanged(self) -> bool:
@@ -58,8 +82,8 @@ class Structure:
             and all(self._used_hooks)
             and self._children == self._children_before
             and self._read() == self._before
+            and self.methods.are_unchanged()
         )
 
     def _read(self) -> tuple[object, ...]:
-        forwards = [kind.forward for kind in self._classes]
-        return list(map(len, self._attributes)), list(map(type, self.modules)), forwards
+        return list(map(len, self._attributes)), list(map(type, self.modules))

@@ -208,6 +208,22 @@ class TestChanges(GraphTestCase):
             self.assert_right(tower, 0)
         self.assert_right(tower, 1)
 
+    @parameterized.expand(["class", "instance"])
+    def test_other_arithmetic_for_a_linear_layer_is_never_bypassed(self, how):
+        tower = self.tower("glm4v")
+        kind = type((layer := tower.blocks[1].attn.proj).quant_method)
+
+        def apply(*args, run=kind.apply, **options):
+            return 0.5 * run(*args, **options)
+
+        with (
+            mock.patch.object(kind, "apply", apply)
+            if how == "class"
+            else mock.patch.object(layer, "quant_method", type("UnquantizedToo", (kind,), {"apply": apply})())
+        ):
+            self.assert_right(tower, 0)
+        self.assert_right(tower, 1)
+
     def test_gradients_and_a_changed_setting_run_eagerly(self):
         tower = self.tower("qwen2_vl", "on,+tower_graph")
         with torch.enable_grad():
@@ -247,6 +263,15 @@ def stale_buffer():
     return mock.patch.object(graphs.TowerGraphs, "_capture", capture)
 
 
+def merged_last_frames():
+    def pad(ends, lengths, *args, original=buckets._pad_segments):
+        original(ends, lengths, *args)
+        ends[9:-1] = ends[8]
+        lengths[:] = ends[1:] - ends[:-1]
+
+    return mock.patch.object(buckets, "_pad_segments", pad)
+
+
 def failing_capture():
     return mock.patch("torch.cuda.graph", side_effect=RuntimeError("out of memory"))
 
@@ -264,11 +289,27 @@ class TestStartUp(GraphTestCase):
             self.tower("qwen2_5_vl", f"{SETTING},strict")
         self.assertRegex("".join(logs.output), r"checked \d+ tower graphs .* in [\d.]+ s. They hold \d+ MiB")
         self.assertIn("tower_graph", self.report("qwen2_5_vl"))
+        self.assertNotIn("WARNING", "".join(logs.output))
+
+    @parameterized.expand(
+        [
+            ("dummy", lambda values: values.uniform_(-1e-3, 1e-3)),
+            ("infinite", lambda values: values.fill_(torch.inf)),
+        ]
+    )
+    def test_weights_that_would_hide_a_fault_are_named(self, _, change):
+        tower = self.tower("qwen3_vl")
+        for parameter in tower.parameters():
+            change(parameter.data)
+        with self.assertLogs(LOG, "WARNING") as logs:
+            parts.capture_graphs(tower, SIZES[:1])
+        self.assertEqual(["proves little" in line for line in logs.output], [True])
 
     @parameterized.expand(
         [
             *product(TOWERS, [baked_in_length], ["from the eager tower"]),
             ("qwen2_vl", stale_buffer, "from the eager tower"),
+            ("qwen2_vl", merged_last_frames, "from the eager tower"),
             ("qwen2_vl", failing_capture, "could not be captured.*out of memory"),
         ]
     )

@@ -8,7 +8,7 @@ from sglang_vl_fastpath.patches import PATCHES
 ALL = {patch.name for patch in PATCHES}
 EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
 FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
-DEFAULT = ALL - {"triton"} - FIXES
+DEFAULT = ALL - {"triton", "tower_graph"} - FIXES
 
 
 class TestSettings(unittest.TestCase):
@@ -19,8 +19,8 @@ class TestSettings(unittest.TestCase):
             ("Exact", EXACT),
             ("strict", DEFAULT),
             ("exact, Strict", EXACT),
-            ("on, + Triton", ALL - FIXES),
-            ("+triton,+fixes", ALL),
+            ("on, + Triton,+tower_graph", ALL - FIXES),
+            ("+triton,+tower_graph,+fixes", ALL),
             ("exact,+fixes", EXACT | FIXES),
             ("on,+deep_grey", DEFAULT | {"deep_grey"}),
             ("on,-deep_grey,+fixes", DEFAULT | FIXES - {"deep_grey"}),

@@ -37,16 +37,22 @@ class Trial:
             backends = [current, *(other_backends(current) if tries_backends else ())]
             self.sides = [Side(name, level) for name in backends for level in levels]
             self._choose_images(current)
-            progress.reset(len(self.sides) * (1 + _ROUNDS))
-            for step, label in ((self._check, "checking"), *[(self._time, "timing")] * _ROUNDS):
-                for side in self.sides:
-                    progress.set_description(f"{label} {side.level.label} with {side.backend}")
-                    if side not in self.problems and time.monotonic() < self.deadline and self.images:
-                        try:
-                            step(side)
-                        except Exception as error:  # a back end may be missing, or refuse this tower
-                            self.problems[side] = f"cannot run: {error!r}"[:200]
-                    progress.update()
+            progress.reset(len(self.sides) * _ROUNDS)
+            for side in self.sides * _ROUNDS:
+                progress.set_description(f"timing {side.level.label} with {side.backend}")
+                if side not in self.problems and time.monotonic() < self.deadline and self.images:
+                    self._take_a_turn(side)
+                progress.update()
+
+    def _take_a_turn(self, side: Side) -> None:
+        """A side is timed straight after its check, since a later one may compile until the time is up."""
+        try:
+            if side not in self.seconds:
+                self._check(side)
+            if side not in self.problems:
+                self._time(side)
+        except Exception as error:  # a back end may be missing, or refuse this tower
+            self.problems[side] = f"cannot run: {error!r}"[:200]
 
     def _build(self, backend: str | None, fullest: Level) -> str:
         """Under the fullest setting, so that it has every kernel. All towers share their weights."""

@@ -9,10 +9,13 @@ from sglang_vl_fastpath.patches.towers.hooks import first_foreign, has_global_ho
 from sglang_vl_fastpath.patches.towers.kernels import block_norms
 from sglang_vl_fastpath.patches.towers.linears import is_quantised, is_sharded
 
-# These start no work for an empty segment. The others do, as much as `max_seqlen` would need.
-SKIP_EMPTY_SEGMENTS = ("VisionFlash3Attention", "VisionFlash4Attention")
 # These read the segments on the device, and take `max_seqlen` as a bound.
-_CAPTURABLE = (*SKIP_EMPTY_SEGMENTS, "VisionTritonAttention", "VisionAiterAttention")
+_CAPTURABLE = (
+    "VisionFlash3Attention",
+    "VisionFlash4Attention",
+    "VisionTritonAttention",
+    "VisionAiterAttention",
+)
 # These need nothing but cu_seqlens, seq_lens and max_seqlen.
 _COVERED = (*_CAPTURABLE, "VisionSdpaAttention", "VisionAMXAttention")
 
@@ -20,6 +23,13 @@ _COVERED = (*_CAPTURABLE, "VisionSdpaAttention", "VisionAMXAttention")
 def backend_of(tower: upstream.Tower) -> str:
     # Someone may have replaced the block, and with it these attributes.
     return type(getattr(getattr(tower.blocks[0], "attn", None), "qkv_backend", None)).__name__
+
+
+def has_cheap_empty_frames(tower: upstream.Tower) -> bool:
+    """Whether an empty segment costs attention one block of threads at most, and not a full one's."""
+    if backend_of(tower) == "VisionFlash3Attention":
+        return torch.cuda.get_device_capability(tower.device)[0] == 9
+    return backend_of(tower) == "VisionFlash4Attention"
 
 
 def is_in_vit_graph_mode(tower: upstream.Tower) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.layers import graph_check, graphs
+from sglang_vl_fastpath.layers import graphs
+from sglang_vl_fastpath.layers.graph_check import GraphCheck
 from sglang_vl_fastpath.ops.buckets import buckets_for
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
@@ -51,16 +52,18 @@ def capture(patch: AppliedPatch, tower: upstream.Tower, sizes: Sequence[int]) ->
         kept.why_no_graphs = made
         patch.warn(made)
     else:
-        kept.captured = Captured(made, plan.structure.modules, plan.weights)
+        kept.captured = Captured(made, plan.structure.modules, plan.structure.methods, plan.weights)
         plan_for(tower, layout)  # now, and not in the first request
 
 
 def _why_no_media(model: Any) -> str | None:
     if not getattr(getattr(model, "pp_group", None), "is_first_rank", True):
         return "only the first pipeline stage runs the tower"
-    if getattr(getattr(model, "config", None), "language_only", False):
+    settings = load(upstream.Context).get_disagg()
+    keeps_single_images = getattr(settings, "enable_adaptive_dispatch_to_encoder", False)
+    if getattr(getattr(model, "config", None), "language_only", False) and not keeps_single_images:
         return "an encoder server runs the tower"
-    if load(upstream.Context).get_disagg().disaggregation_mode == "decode":
+    if settings.disaggregation_mode == "decode":
         return "the prefill server runs the tower"
     return None
 
@@ -68,11 +71,13 @@ def _why_no_media(model: Any) -> str | None:
 def _checked_graphs(flow: PatchedFlow, sizes: Sequence[int]) -> graphs.TowerGraphs | str:
     """The graphs, or what went wrong. They are only a shortcut, so the server can start without them."""
     start, free = time.perf_counter(), _free_bytes(flow.device)
-    wanted = buckets_for(sizes, flow.style, coverage.backend_of(flow.tower) in coverage.SKIP_EMPTY_SEGMENTS)
+    wanted = buckets_for(sizes, flow.style, coverage.has_cheap_empty_frames(flow.tower))
     try:
         made = graphs.TowerGraphs(flow, wanted, flow.tower.patch_embed.proj.weight[0].numel())
-        if problem := graph_check.mismatch(made):
+        if problem := (check := GraphCheck(made)).mismatch():
             return f"{problem}. Please report this"
+        if check.is_blind():
+            logger.warning("with these weights the check of the tower graphs proves little. Run `verify`.")
     except Exception as error:
         logger.debug("the capture failed", exc_info=True)
         return f"its graphs could not be captured: {error!r}"

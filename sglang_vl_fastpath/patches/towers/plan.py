@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sglang_vl_fastpath.layers.graphs import TowerGraphs
-from sglang_vl_fastpath.layers.watch import Structure, Weights
+from sglang_vl_fastpath.layers.watch import Methods, Structure, Weights
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.towers import coverage, kernels
@@ -29,6 +29,7 @@ class Conditions(NamedTuple):
 class Captured(NamedTuple):
     graphs: TowerGraphs
     modules: list[torch.nn.Module]
+    methods: Methods
     weights: Weights
 
 
@@ -78,6 +79,8 @@ class Plan:
             return self.reason or kept.why_no_graphs
         if reason := coverage.why_not_a_graph(self.flow):
             return reason
+        if not kept.captured.methods.are_unchanged():
+            return "a method of one of the tower's layers is hooked"
         if kept.captured.graphs.flow.kernels != self.flow.kernels:
             return "its graphs were captured with other kernels"
         self.graphs = kept.captured.graphs
