@@ -4,21 +4,17 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from sglang_vl_fastpath.patcher import children
-from sglang_vl_fastpath.patcher.engine import Engine, Status
+from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import STRICT, VARIABLE, wants_strict
-from sglang_vl_fastpath.patches import PATCHES
-from sglang_vl_fastpath.patches.determinism import why_exact
-from sglang_vl_fastpath.patches.reporting.records import REPORTS
+from sglang_vl_fastpath.patches import engines
 
 if TYPE_CHECKING:
     from sglang_vl_fastpath.ops import compute_cu_seqlens_from_grid_numpy
 
-__version__ = "0.2.0"
+__version__ = engines.VERSION
 __all__ = ["Status", "apply", "compute_cu_seqlens_from_grid_numpy", "revert", "status"]
 
-_DIGESTS = os.path.join(os.path.dirname(__file__), "patches", "digests.json")
-_engine = Engine(PATCHES, _DIGESTS, why_exact)
-_reports = Engine(REPORTS, _DIGESTS, why_exact)  # they enforce `strict` for the patches
+_engine, _reports = engines.patching, engines.reporting
 
 
 def apply(setting: str | None = None) -> None:

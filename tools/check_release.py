@@ -24,13 +24,13 @@ from releases import recording
 from releases.trees import DIGESTS, Trees, fetch, folders_of, locate
 from sglang_vl_fastpath.patcher import interfaces, matching, source
 from sglang_vl_fastpath.patcher.records import Patch, guarding, package_of
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches import PATCHES, RECORDS
 
-TARGETS = list(dict.fromkeys(target for patch in PATCHES for target in patch.digested))
+TARGETS = list(dict.fromkeys(target for patch in RECORDS for target in patch.digested))
 
 
 def with_dependents(reasons: dict[str, str]) -> dict[str, str]:
-    for patch in PATCHES:
+    for patch in RECORDS:
         if lack := patch.lack(reasons):
             reasons.setdefault(patch.name, lack)
     return reasons
@@ -39,7 +39,7 @@ def with_dependents(reasons: dict[str, str]) -> dict[str, str]:
 def skipped(trees: Trees) -> dict[str, str]:
     """The patches that would be skipped, each with the reason."""
     recorded, reasons = matching.load(DIGESTS), {}
-    for patch in PATCHES:
+    for patch in RECORDS:
         try:
             matching.match(patch, folders_of(trees), recorded)
         except matching.Mismatch as mismatch:
@@ -54,7 +54,7 @@ def report(trees: Trees, against: str | None) -> None:
             if source.digest(new.folder, target) == known[last]["digests"].get(target):
                 continue
             old = locate(against, last)[package] if against else fetch(package, last)
-            users = ", ".join(patch.name for patch in PATCHES if target in patch.digested)
+            users = ", ".join(patch.name for patch in RECORDS if target in patch.digested)
             print(f"\nchanged: {target}\nused by: {users}")
             lines = [_lines(tree.folder, target) for tree in (old, new)]
             print(*difflib.unified_diff(lines[0], lines[1], last, new.version, lineterm=""), sep="\n")
@@ -90,7 +90,7 @@ def is_lost(patch: Patch, old: Trees, new: Trees) -> bool:
 def replay(releases: list[Trees], names: list[str]) -> None:
     total = 0
     for old, new in pairwise(releases):
-        lost = with_dependents({patch.name: "" for patch in PATCHES if is_lost(patch, old, new)})
+        lost = with_dependents({patch.name: "" for patch in RECORDS if is_lost(patch, old, new)})
         counted = [name for name in names if name in lost]
         total += len(counted)
         print(f"{old['sglang'].version} to {new['sglang'].version}: {len(counted)}", *counted)
@@ -105,7 +105,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("releases", nargs="+", metavar="VERSION_OR_TREE")
     parser.add_argument("--record", action="store_true", help="store the digests, so that the patches apply")
-    names = [patch.name for patch in PATCHES]
+    names = [patch.name for patch in RECORDS]
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="PATCH", help="record or replay just these"
     )
@@ -136,7 +136,7 @@ def main() -> int:
     failures = 0
     for trees in found:
         if args.record:
-            chosen = [patch for patch in PATCHES if patch.name in args.only]
+            chosen = [patch for patch in RECORDS if patch.name in args.only]
             try:
                 recorded = recording.add(matching.load(DIGESTS), trees, chosen, args.trait, args.absent)
             except recording.Refused as refusal:
@@ -144,8 +144,9 @@ def main() -> int:
             DIGESTS.write_text(json.dumps(recorded, indent=1) + "\n")
         else:
             report(trees, args.against)
-        reasons, count = skipped(trees), len(PATCHES)
-        print(f"\nSGLang {trees['sglang'].version}: {count - len(reasons)} of {count} patches apply")
+        reasons = skipped(trees)
+        applying = sum(patch.name not in reasons for patch in PATCHES)
+        print(f"\nSGLang {trees['sglang'].version}: {applying} of {len(PATCHES)} patches apply")
         for name, reason in reasons.items():
             print(f"  {name}: {reason}")
         failures += len(reasons)

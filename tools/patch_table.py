@@ -16,13 +16,15 @@ def row(patch: Patch) -> list[str]:
     names = dict.fromkeys(
         target.partition(":")[2] for target in {**patch.replaces, **patch.wraps} or patch.takes_over
     )
+    known = {other.name for other in PATCHES}
+    needs = [name for name in patch.dependencies if name in known]
     why = (
         patch.why
-        + (f" Needs `{'` or `'.join(patch.needs)}`." if patch.needs else "")
+        + (f" Needs `{'` or `'.join(needs)}`." if needs else "")
         + ("" if patch.default and patch.kind != "fix" else " Opt-in.")
     )
     targets = "<br>".join(f"`{name}`" for name in names)
-    return [f"`{patch.name}`", patch.kind, patch.models, why, targets, patch.retire_when]
+    return [f"`{patch.name}`", patch.kind, str(patch.models), why, targets, patch.retire_when]
 
 
 def page() -> str:

@@ -4,10 +4,15 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from sglang_vl_fastpath.ops.add_norm import add_layer_norm, add_norm_unchecked, add_rms_norm, kernel_for
+from sglang_vl_fastpath.ops.add_norm import (
+    add_layer_norm,
+    add_norm_unchecked,
+    add_rms_norm,
+    kernel_for,
+    plain_add_norm,
+)
 from sglang_vl_fastpath.ops.kernel import Kernel
 
 
@@ -48,12 +53,9 @@ OURS = (with_our_kernel, with_our_kernel_unchecked)
 def with_plain_torch(
     norm: Norm, x: torch.Tensor, residual: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For torch's own norms. It overwrites nothing, and has a gradient."""
-    total = x if residual is None else x + residual
-    shape, weight = norm.normalized_shape, norm.weight.to(total.dtype)
-    if isinstance(norm, nn.LayerNorm):
-        return F.layer_norm(total, shape, weight, norm.bias.to(total.dtype), norm.eps), total
-    return F.rms_norm(total, shape, weight, norm.eps), total
+    """For torch's own norms."""
+    centred = isinstance(norm, nn.LayerNorm)
+    return plain_add_norm(x, residual, norm.weight, norm.bias if centred else None, norm.eps, centred)
 
 
 def with_its_own_kernel(

@@ -1,18 +1,15 @@
 """Lets videos in by the bytes that they will hold, so that neither short nor long ones wait unfairly."""
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 Release = Callable[[], None]
 
 _BYTES_A_PIXEL = 15  # three channels, as resized bytes and then as float32 patches
 _MOST_DECODERS = 16
 _DECODER_BYTES_A_PIXEL = 12  # a few frames at their full size
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Lane:
@@ -68,10 +65,3 @@ def held_bytes(frames: float, height: int, width: int, most_pixels: int) -> int:
     """An estimate for one clip, which its processor will shrink to `most_pixels` in all."""
     decoding = _DECODER_BYTES_A_PIXEL * min(frames, _MOST_DECODERS) * height * width
     return int(decoding + _BYTES_A_PIXEL * min(frames * height * width, most_pixels))
-
-
-def memory_limit() -> int:
-    """The host's memory, or the container's if that is less."""
-    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.is_file()]
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])

@@ -1,17 +1,33 @@
-"""A request's state while its media is prepared. It is the only state that travels with the context."""
+"""A request's state while its media is prepared. It travels with the context, into threads too."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
 from sglang_vl_fastpath.media.admission import Release
 
 _T = TypeVar("_T")
+
+
+class Scoped(Generic[_T]):
+    """A value for each request."""
+
+    def __init__(self, name: str, default: _T) -> None:
+        self._variable = ContextVar(name, default=default)
+        self.get, self.set = self._variable.get, self._variable.set
+
+    @contextlib.contextmanager
+    def holding(self, value: _T) -> Iterator[None]:
+        token = self.set(value)
+        try:
+            yield
+        finally:
+            self._variable.reset(token)
 
 
 class Client(Protocol):
@@ -24,7 +40,7 @@ class Workers(Protocol):
     decodes_at_once: int
     combines_on_the_loop: bool
 
-    async def admit(self, videos: list[Any]) -> Release: ...
+    async def admit(self, videos: list[object]) -> Release: ...
     async def run(self, function: Callable[..., _T]) -> _T: ...
     def discard(self, result: object) -> None: ...
 
@@ -41,7 +57,7 @@ class Claim:
     def is_admitted(self) -> bool:
         return self._release is not None
 
-    async def admit(self, videos: list[Any]) -> None:
+    async def admit(self, videos: list[object]) -> None:
         """Held until the claim closes, so that decoded clips cannot pile up in front of the workers."""
         if not self.is_admitted:
             self._release = await self.workers.admit(videos)
@@ -82,9 +98,6 @@ class Job:
     # Only a request with a video has one. SGLang's cache shares the work on images between requests.
     claim: Claim | None = None
     pixel_dtype: torch.dtype | None = None  # that SGLang will cast to, while its processor runs
-    plan: Any = None  # that the media cache's adapters share
-    call: Any = None  # that the checks and the fixes share
-    recipe: Any = None  # that a fix has chosen for the video at hand
 
     @property
     def admitted(self) -> Claim | None:
@@ -92,25 +105,16 @@ class Job:
         return self.claim if self.claim and self.claim.is_admitted else None
 
 
-_current = ContextVar("fastpath_job", default=Job())  # noqa: B039 (frozen)
+JOB = Scoped("fastpath_job", Job())
 
 
 def current() -> Job:
-    return _current.get()
+    return JOB.get()
 
 
 def begin(client: Client | None) -> None:
     """Start a job in the calling task. The prompts of a batch each continue it on their own."""
-    _current.set(Job(client))
-
-
-@contextlib.contextmanager
-def continued(**changes: Any) -> Iterator[None]:
-    token = _current.set(replace(current(), **changes))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    JOB.set(Job(client))
 
 
 def stand_in(*size: int) -> torch.Tensor:

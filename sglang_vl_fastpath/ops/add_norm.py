@@ -38,6 +38,22 @@ def add_layer_norm(
     return add_norm_unchecked(x, residual, weight, bias, eps, centred=True)
 
 
+def plain_add_norm(
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    eps: float,
+    centred: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In plain torch and in the type of the sum. It overwrites nothing, and has a gradient."""
+    total = x if residual is None else x + residual
+    weight, bias = weight.to(total.dtype), None if bias is None else bias.to(total.dtype)
+    if centred:
+        return F.layer_norm(total, weight.shape, weight, bias, eps), total
+    return F.rms_norm(total, weight.shape, weight, eps), total
+
+
 def kernel_for(weight: torch.Tensor, centred: bool, has_bias: bool) -> tuple[Kernel, tuple[Hashable, ...]]:
     """The kernel, and its variant, that serve a norm with this weight."""
     if weight.is_cpu:
@@ -58,7 +74,7 @@ def add_norm_unchecked(
     kernel, variant = kernel_for(weight, centred, bias is not None)
     compiled = kernel.build(*variant) if x.numel() and (x.is_cpu or x.is_cuda) else None
     if compiled is None:
-        _plain(out, x, residual, weight, bias, eps, centred)
+        _plain_in_place(out, x, residual, weight, bias, eps, centred)
     elif x.is_cuda:
         compiled(out, x, residual, weight, bias, float(eps), centred)
     else:
@@ -97,7 +113,7 @@ def _check(
 
 
 @torch.no_grad()
-def _plain(
+def _plain_in_place(
     out: torch.Tensor,
     x: torch.Tensor,
     residual: torch.Tensor | None,
@@ -106,13 +122,8 @@ def _plain(
     eps: float,
     centred: bool,
 ) -> None:
-    total = x.float()
+    wide = [None if tensor is None else tensor.float() for tensor in (residual, bias)]
+    normed, total = plain_add_norm(x.float(), wide[0], weight.float(), wide[1], eps, centred)
     if residual is not None:
-        total = total + residual
         residual.copy_(total)
-    if centred:
-        out.copy_(
-            F.layer_norm(total, weight.shape, weight.float(), None if bias is None else bias.float(), eps)
-        )
-    else:
-        out.copy_(F.rms_norm(total, weight.shape, weight.float(), eps))
+    out.copy_(normed)

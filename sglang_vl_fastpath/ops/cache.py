@@ -3,10 +3,10 @@
 import functools
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+import cachetools
 import numpy as np
 
 LIMIT_BYTES = 64 << 20
@@ -24,8 +24,12 @@ class GeometryCache:
 
     def clear(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self.used_bytes = 0
+        self._entries: cachetools.LRUCache[Hashable, tuple[Any, int]]  # each value, with its size
+        self._entries = cachetools.LRUCache(self.limit_bytes, lambda entry: entry[1])
+
+    @property
+    def used_bytes(self) -> int:
+        return int(self._entries.currsize)
 
     def __call__(self, function: _Function) -> _Function:
         """Cache a function of hashable arguments that returns an array, or a tuple with arrays."""
@@ -35,7 +39,6 @@ class GeometryCache:
             key = (function, args)
             with self._lock:
                 if entry := self._entries.get(key):
-                    self._entries.move_to_end(key)
                     return entry[0]
             return self._store(key, function(*args))
 
@@ -49,11 +52,8 @@ class GeometryCache:
                 size += part.nbytes
         with self._lock:
             # One huge shape must not push out all the usual ones.
-            if size <= self.limit_bytes // 4 and key not in self._entries:
+            if size <= self.limit_bytes // 4:
                 self._entries[key] = (value, size)
-                self.used_bytes += size
-                while self.used_bytes > self.limit_bytes:
-                    self.used_bytes -= self._entries.popitem(last=False)[1][1]
         return value
 
 

@@ -72,7 +72,7 @@ class AppliedPatch:
 
     def sibling(self, name: str) -> "AppliedPatch | None":
         """Another patch, if it is in force. One of the two records must declare the dependency."""
-        if name not in self.record.uses and self.record.name not in self._registry.record(name).needs:
+        if name not in self.record.uses and self.record.name not in self._registry.record(name).dependencies:
             raise KeyError(f"{self.record.name} does not declare that it uses {name}")
         return self._registry.in_force(name)
 

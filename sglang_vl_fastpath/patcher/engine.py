@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sglang_vl_fastpath.patcher.imports import after_import, folder_of
@@ -70,41 +70,58 @@ class Engine:
         if patch and patch.record.kind == "rounding" and (reason := self._why_exact()):
             patch.step_aside(reason)
             return None
-        return patch if patch and patch.ready() else None
+        return patch if patch and not patch.record.lacking(self._skipped) and patch.ready() else None
 
     def is_named(self, name: str) -> bool:
         return parse(self.setting, list(self._records))[1].get(name, False)
 
-    def status(self) -> list[Status]:
-        return [self._status(patch, *self._state(patch)) for patch in self._patches]
+    def status(self, with_internal: bool = False) -> list[Status]:
+        lost = self._lost()
+        shown = (patch for patch in self._patches if with_internal or not patch.is_internal)
+        return [self._status(patch, *self._state(patch, lost)) for patch in shown]
 
-    def forecast(self) -> list[Status]:
+    def forecast(self, with_internal: bool = False) -> list[Status]:
         """Like `status`, but reads the installed source to turn `pending` into `applies` or `skipped`."""
         from sglang_vl_fastpath.patcher.matching import Mismatch
 
         rows: dict[str, Status] = {}
+        lost = self._lost()
         for patch in self._patches:
-            state, reason = self._state(patch)
+            state, reason = self._state(patch, lost)
             if state in ("pending", "applied"):
                 try:
-                    self._match(patch, [name for name, row in rows.items() if row.state != "applies"])
+                    self._match(
+                        patch, {name: row.reason for name, row in rows.items() if row.state != "applies"}
+                    )
                     state, reason = "applies", ""
                 except Mismatch as mismatch:
                     state, reason = "skipped", str(mismatch)
             rows[patch.name] = self._status(patch, state, reason)
-        return list(rows.values())
+        return [row for row in rows.values() if with_internal or not self._records[row.name].is_internal]
+
+    def why_stranded(self, patch: Patch, lost: Mapping[str, str]) -> str | None:
+        """`lost` has the reason for each patch. A user knows no internal one, and gets its reason instead."""
+        if (names := patch.lacking(lost)) and self._records[names[0]].is_internal:
+            return lost[names[0]]
+        return f"it {patch.lack(lost)}, which was skipped" if names else None
+
+    def _lost(self) -> dict[str, str]:
+        """What a patch needs may be skipped after that patch was applied."""
+        lost = self._off | self._skipped
+        for patch in self._patches:
+            if patch.name not in lost and (reason := self.why_stranded(patch, lost)):
+                lost[patch.name] = reason
+        return lost
 
     def _status(self, patch: Patch, state: str, reason: str) -> Status:
         calls = applied.calls if (applied := self.applied(patch.name)) else 0
-        return Status(patch.name, state, reason, patch.kind, patch.models, calls)
+        return Status(patch.name, state, reason, patch.kind, str(patch.models), calls)
 
-    def _state(self, patch: Patch) -> tuple[str, str]:
+    def _state(self, patch: Patch, lost: Mapping[str, str]) -> tuple[str, str]:
         if patch.name in self._off:
             return "off", self._off[patch.name]
-        if patch.name in self._skipped:
-            return "skipped", self._skipped[patch.name]
-        if lack := _lack(patch, self._off | self._skipped):  # they may be decided after it is applied
-            return "skipped", lack
+        if patch.name in lost:
+            return "skipped", lost[patch.name]
         if patch.kind == "rounding" and (reason := self._why_exact()):
             return "off", reason
         if patch.name in self._applied:
@@ -158,7 +175,7 @@ class Engine:
 
         # Prepared outside the lock: it imports modules, and another thread may be importing them too.
         try:
-            folders, traits = self._match(patch, self._off | self._skipped)
+            folders, traits = self._match(patch, self._lost())
             applied = Installation(AppliedPatch(patch, self, traits), folders)
         except Mismatch as mismatch:
             self._skip([patch], str(mismatch))
@@ -173,21 +190,17 @@ class Engine:
             self._applied[patch.name] = applied
         return True
 
-    def _match(self, patch: Patch, lost: Collection[str]) -> "tuple[Folders, dict[str, bool]]":
+    def _match(self, patch: Patch, lost: Mapping[str, str]) -> "tuple[Folders, dict[str, bool]]":
         """The packages' folders, and the traits that `patch` asks for. Raises Mismatch."""
         from pathlib import Path
 
         from sglang_vl_fastpath.patcher import matching
 
-        if lack := _lack(patch, lost):
+        if lack := self.why_stranded(patch, lost):
             raise matching.Mismatch(lack)
         recorded = matching.load(self._digests)
         folders = {name: Path(folder) if (folder := folder_of(name)) else None for name in recorded}
         return folders, matching.match(patch, folders, recorded)
-
-
-def _lack(patch: Patch, lost: Collection[str]) -> str | None:
-    return f"it {lack}, which was skipped" if (lack := patch.lack(lost)) else None
 
 
 def _has_module(folder: str, module: str) -> bool:

@@ -11,10 +11,23 @@ from typing import Literal, NamedTuple
 _NONE: Mapping = MappingProxyType({})
 
 
+class Models(NamedTuple):
+    """Those that a patch serves."""
+
+    text: str
+    types: tuple[str, ...] | None = None  # as a checkpoint's configuration has them; None stands for all
+
+    def __str__(self) -> str:
+        return self.text
+
+    def include(self, model_type: str) -> bool:
+        return self.types is None or model_type in self.types
+
+
 class Patch(NamedTuple):
     name: str
     kind: Literal["exact", "rounding", "fix"]
-    models: str
+    models: Models
     why: str
     retire_when: str
     module: str  # the patch is applied once this is imported
@@ -41,9 +54,13 @@ class Patch(NamedTuple):
 
     # The patches whose adapters run this one. It goes off with the last of them.
     needs: tuple[str, ...] = ()
+    # One more, which it cannot do without whichever of those there is.
+    also_needs: str | None = None
     # The patches that this one's adapters ask about, and can do without.
     uses: tuple[str, ...] = ()
     default: bool = True
+    # It only holds wrappers that other patches share. No setting names it: it is on while one of those is.
+    is_internal: bool = False
     # Gives a reason, if a setting of its own turns it off. Raises ValueError if that setting is wrong.
     why_off: Callable[[], str | None] | None = None
     # It changes nothing in the calls that it wraps, and so may go around others' hooks.
@@ -57,10 +74,18 @@ class Patch(NamedTuple):
     def digested(self) -> tuple[str, ...]:
         return (*self.replaces, *self.takes_over, *self.relies_on)
 
+    @property
+    def dependencies(self) -> tuple[str, ...]:
+        return (*self.needs, self.also_needs) if self.also_needs else self.needs
+
+    def lacking(self, lost: Container[str]) -> tuple[str, ...]:
+        """The patches among the `lost` of which it would need one."""
+        if self.also_needs and self.also_needs in lost:
+            return (self.also_needs,)
+        return self.needs if all(name in lost for name in self.needs) else ()
+
     def lack(self, lost: Container[str]) -> str | None:
-        """Says what it needs, if all of those patches are among the `lost`."""
-        is_stranded = self.needs and all(name in lost for name in self.needs)
-        return f"needs {' or '.join(self.needs)}" if is_stranded else None
+        return f"needs {' or '.join(names)}" if (names := self.lacking(lost)) else None
 
 
 def guarding(patch: Patch, traits: Mapping[str, bool]) -> list[str]:
@@ -71,7 +96,7 @@ def guarding(patch: Patch, traits: Mapping[str, bool]) -> list[str]:
 def check_dependencies(patches: Sequence[Patch]) -> None:
     names = [patch.name for patch in patches]
     for place, patch in enumerate(patches):
-        if wrong := (set(patch.needs) - set(names[:place])) | (set(patch.uses) - set(names)):
+        if wrong := (set(patch.dependencies) - set(names[:place])) | (set(patch.uses) - set(names)):
             raise ValueError(
                 f"{patch.name} depends on {', '.join(sorted(wrong))}: unknown, or listed too late"
             )

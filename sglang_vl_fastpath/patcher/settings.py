@@ -12,9 +12,10 @@ _MODES = {"on": "on", "1": "on", "true": "on", "exact": "exact", "off": "off", "
 
 def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
     """The patches that `setting` leaves off, each with the reason."""
-    mode, switches = parse(setting, [patch.name for patch in patches])
+    named = [patch for patch in patches if not patch.is_internal]
+    mode, switches = parse(setting, [patch.name for patch in named])
     off = {}
-    for patch in patches:
+    for patch in named:
         if patch.name in switches:
             if not switches[patch.name]:
                 off[patch.name] = f"switched off with -{patch.name}"
@@ -29,6 +30,10 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
             off[patch.name] = reason
         if patch.name not in off and (lack := patch.lack(off)):
             off[patch.name] = f"{lack}, which is off"
+    for patch in reversed(patches):  # each comes after those that it needs
+        users = (other for other in patches if patch.name in other.dependencies)
+        if patch.is_internal and all(user.name in off for user in users):
+            off[patch.name] = "no patch that needs it is on"
     return off
 
 

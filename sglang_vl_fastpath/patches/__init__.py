@@ -6,4 +6,5 @@ from sglang_vl_fastpath.patches.positions.records import POSITION_PATCHES
 from sglang_vl_fastpath.patches.scheduler.records import SCHEDULER_PATCHES
 from sglang_vl_fastpath.patches.towers.records import TOWER_PATCHES
 
-PATCHES = (*POSITION_PATCHES, *TOWER_PATCHES, *FRONTEND_PATCHES, *SCHEDULER_PATCHES, *FIX_PATCHES)
+RECORDS = (*POSITION_PATCHES, *TOWER_PATCHES, *FRONTEND_PATCHES, *SCHEDULER_PATCHES, *FIX_PATCHES)
+PATCHES = tuple(patch for patch in RECORDS if not patch.is_internal)  # those that a user knows

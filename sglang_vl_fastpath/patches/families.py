@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from sglang_vl_fastpath.patcher.records import Models
 from sglang_vl_fastpath.patches.naming import adapter, inside, protocols
 
 
@@ -11,7 +12,7 @@ class ProcessorFamily(NamedTuple):
     """The models that share one of SGLang's processors."""
 
     prefix: str  # of its patches' names
-    models: str
+    models: Models
     processor: str  # SGLang's
     mrope_function: str
     mrope_why: str
@@ -26,7 +27,7 @@ class ProcessorFamily(NamedTuple):
     has_image_cache: bool = False
     # The tokens around an image's and a video's pad token
     marks: Mapping[str, tuple[str, str]] = MappingProxyType({})
-    # What its `_checks` patch wraps and asks beyond the usual
+    # What its checks and fixes wrap and ask beyond the usual
     check_wraps: Mapping[str, str] = MappingProxyType({})
     check_relies_on: tuple[str, ...] = ()
     check_reads: tuple[str, ...] = ()
@@ -41,12 +42,11 @@ class TowerFamily(NamedTuple):
     """The models that share a tower. Its flow is in `towers/<name>.py`."""
 
     name: str  # of SGLang's module under `models`, and the start of its patches' names
-    models: str
+    models: Models
     model_class: str  # others inherit it
     tower_class: str
     block_class: str
     has_rms_norm: bool
-    model_types: tuple[str, ...]  # as a checkpoint's configuration has them
     # What its patches take over beyond the usual, and what else its layout relies on
     layout: tuple[str, ...] = ()
     norm: tuple[str, ...] = ()
@@ -61,10 +61,18 @@ class TowerFamily(NamedTuple):
         return f"sglang.srt.models.{self.name}"
 
 
+def together(*some: Models) -> Models:
+    return Models(", ".join(map(str, some)), tuple(name for models in some for name in models.types or ()))
+
+
+QWEN2_VL = Models("Qwen2-VL", ("qwen2_vl",))
+QWEN2_5_VL = Models("Qwen2.5-VL", ("qwen2_5_vl",))
+QWEN3_VL = Models("Qwen3-VL(-MoE), Qwen3.5", ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"))
+
 _QWEN_MODULE = "sglang.srt.multimodal.processors.qwen_vl"
 QWEN = ProcessorFamily(
     prefix="qwen",
-    models="Qwen2-VL, Qwen2.5-VL, Qwen3-VL(-MoE), Qwen3.5",
+    models=together(QWEN2_VL, QWEN2_5_VL, QWEN3_VL),
     processor=f"{_QWEN_MODULE}:QwenVLImageProcessor",
     mrope_function="get_rope_index",
     mrope_why="Stock makes many small torch calls on the event loop, and is quadratic for Qwen3 video.",
@@ -75,12 +83,11 @@ QWEN = ProcessorFamily(
         "transformers.models.qwen2_vl.video_processing_qwen2_vl:Qwen2VLVideoProcessor",
         "transformers.models.qwen3_vl.video_processing_qwen3_vl:Qwen3VLVideoProcessor",
     ),
-    video_wraps={f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.qwen_video:preprocess_video")},
+    video_wraps={f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.pipeline:decode_video")},
     video_reads=("QwenVideo",),
     has_image_cache=True,
     marks=dict.fromkeys(("image", "video"), ("<|vision_start|>", "<|vision_end|>")),
     check_wraps={
-        f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.checks.adapters:preprocess_video"),
         f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch": adapter("fixes.identities:of_images"),
         f"{_QWEN_MODULE}:smart_resize": adapter("fixes.thin_videos:smart_resize"),
         f"{_QWEN_MODULE}:QwenVLImageProcessor.legacy_load_mm_data": adapter(
@@ -88,12 +95,12 @@ QWEN = ProcessorFamily(
         ),
     },
     check_relies_on=(f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch#feature_hash",),
-    check_reads=("QwenVideo", "QwenSizes", f"ArtifactMaker@{_QWEN_MODULE}:QwenVLImageProcessor"),
+    check_reads=("QwenSizes", f"ArtifactMaker@{_QWEN_MODULE}:QwenVLImageProcessor"),
     check_traits={"sizes_qwen3_video": protocols("Qwen3Video"), "hashes_all_inputs": ()},
 )
 GLM = ProcessorFamily(
     prefix="glm",
-    models="GLM-4.1V, GLM-4.5V",
+    models=Models("GLM-4.1V, GLM-4.5V", ("glm4v", "glm4v_moe")),
     processor="sglang.srt.multimodal.processors.glm4v:Glm4vImageProcessor",
     mrope_function="get_rope_index_glm4v",
     mrope_why="Stock loops over every token in Python, on the event loop.",
@@ -112,7 +119,7 @@ GLM = ProcessorFamily(
 )
 PROCESSORS = (QWEN, GLM)
 WHOLE_PROCESSORS = {name: family for family in PROCESSORS for name in family.whole_processors}
-ALL_MODELS = ", ".join(family.models for family in PROCESSORS)
+ALL_MODELS = together(*(family.models for family in PROCESSORS))
 
 _UTILS = "sglang.srt.models.utils"
 _COORDINATES = inside(_UTILS, "merge_block_positions", "RotaryPosMixin.rot_pos_ids")
@@ -122,11 +129,10 @@ TOWERS = {
     for family in (
         TowerFamily(
             "qwen2_vl",
-            "Qwen2-VL",
+            QWEN2_VL,
             "Qwen2VLForConditionalGeneration",
             "Qwen2VisionTransformer",
             "Qwen2VisionBlock",
-            model_types=("qwen2_vl",),
             has_rms_norm=False,
             layout=(f"{_UTILS}:compute_cu_seqlens_from_grid_numpy",),
             activation=inside(
@@ -136,11 +142,10 @@ TOWERS = {
         ),
         TowerFamily(
             "qwen2_5_vl",
-            "Qwen2.5-VL",
+            QWEN2_5_VL,
             "Qwen2_5_VLForConditionalGeneration",
             "Qwen2_5_VisionTransformer",
             "Qwen2_5_VisionBlock",
-            model_types=("qwen2_5_vl",),
             has_rms_norm=True,
             layout=(
                 *_COORDINATES,
@@ -152,11 +157,10 @@ TOWERS = {
         ),
         TowerFamily(
             "qwen3_vl",
-            "Qwen3-VL(-MoE), Qwen3.5",
+            QWEN3_VL,
             "Qwen3VLForConditionalGeneration",
             "Qwen3VLMoeVisionModel",
             "Qwen3_VisionBlock",
-            model_types=("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
             has_rms_norm=False,
             layout=_COORDINATES,
             pos_embed=(
@@ -181,7 +185,6 @@ TOWERS = {
             "Glm4vForConditionalGeneration",
             "Glm4vVisionModel",
             "Glm4vVisionBlock",
-            model_types=("glm4v", "glm4v_moe"),
             has_rms_norm=True,
             norm=("sglang.srt.models.glm4v:Glm4vRMSNorm.forward",),
             pos_embed=("sglang.srt.models.glm4v:Glm4vVisionEmbeddings.forward",),
@@ -192,10 +195,4 @@ TOWERS = {
 
 
 def tower_of(model_type: str) -> TowerFamily | None:
-    return next((family for family in TOWERS.values() if model_type in family.model_types), None)
-
-
-def serves(models: str, model_type: str) -> bool:
-    """Whether a patch's `models`, which are those of some towers or begin with "all", include this type."""
-    family = tower_of(model_type)
-    return models.startswith("all ") or (family is not None and family.models in models)
+    return next((family for family in TOWERS.values() if family.models.include(model_type)), None)

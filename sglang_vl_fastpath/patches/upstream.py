@@ -200,19 +200,27 @@ class Served(Protocol):
 
 
 @defined_in()
-class Processor(Placement, Protocol):
-    server_args: Any
-    video_config: Mapping[str, Any]
+class Stepping(Protocol):
     io_executor: Any
-    mm_io_worker_num: int
     mm_processor_executor: Executor | None
-    mm_processor_worker_num: int
     supports_mm_processor_concurrency: bool
-    keep_mm_features_on_device: bool
     cudaipc_mmfeature_pool: IpcPool | None
 
     async def process_mm_data_async(self, *args: object, request_obj: Request, **kwargs: object) -> Any: ...
-    def process_and_combine_mm_data(self, *args: object, processor: object, **kwargs: object) -> Any: ...
+    async def process_and_combine_mm_data_async(self, *args: object, **kwargs: object) -> Any: ...
+    def process_and_combine_mm_data(
+        self, *args: object, processor: object = None, **kwargs: object
+    ) -> Any: ...
+
+
+@defined_in()
+class Processor(Placement, Stepping, Protocol):
+    server_args: Any
+    video_config: Mapping[str, Any]
+    mm_io_worker_num: int
+    mm_processor_worker_num: int
+    keep_mm_features_on_device: bool
+
     def _temporary_fast_processor_cuda_pool(self, device: str | None) -> object: ...
 
 
@@ -313,7 +321,6 @@ class Caching(Placement, Protocol):
     ) -> Any: ...
     def process_and_combine_mm_data(self, *args: object, **kwargs: object) -> Any: ...
     def _prepare_mm_items_for_transport(self, mm_items: list[Item]) -> list[Item]: ...
-    def clear_preprocess_cache(self) -> None: ...
     def shutdown(self) -> None: ...
 
 
@@ -342,7 +349,14 @@ class Identities(Protocol):
 
 @defined_in(f"{_SRT}.multimodal.media_budget")
 class MediaBudget(Protocol):
-    def decoding_admitted_media(self, data: bytes) -> Any: ...
+    def media_budget(self) -> Any: ...
+
+
+@defined_in(f"{_SRT}.managers.tokenizer_manager:TokenizerManager")
+class Flushing(Protocol):
+    mm_processor: object
+
+    async def flush_cache(self, *args: object, **kwargs: object) -> Any: ...
 
 
 @defined_in(f"{_SRT}.managers.tokenizer_manager")

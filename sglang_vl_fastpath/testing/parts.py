@@ -4,11 +4,13 @@ import asyncio
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import pkgutil
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -169,6 +171,14 @@ def grids(prepared: dict[str, Any]) -> list[list[int]]:
     return [row for some in data for key in some if key.endswith("_grid_thw") for row in some[key].tolist()]
 
 
+def _media_budget() -> Any:
+    """As a server opens around each request, from 1.0 on."""
+    name = "sglang.srt.multimodal.media_budget"
+    return (
+        importlib.import_module(name).ensure_media_budget() if find_spec(name) else contextlib.nullcontext()
+    )
+
+
 class Processor:
     """SGLang's processor for a family, under the server arguments `options`."""
 
@@ -212,9 +222,10 @@ class Processor:
         request = GenerateReqInput(
             text=text, image_data=list(images) or None, video_data=list(videos) or None, **fields
         )
-        return await self.sglang.process_mm_data_async(
-            image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
-        )
+        with _media_budget():
+            return await self.sglang.process_mm_data_async(
+                image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
+            )
 
     def prepared(
         self, images: Sequence[Any] = (), videos: Sequence[Any] = (), text: Any = None, **fields: Any

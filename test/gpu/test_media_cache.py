@@ -11,7 +11,7 @@ from parameterized import parameterized
 
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.media.cache import store
-from sglang_vl_fastpath.patches.frontend.cache import request as finishing
+from sglang_vl_fastpath.patches.frontend.cache import keeping as finishing
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS

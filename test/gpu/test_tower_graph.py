@@ -14,7 +14,7 @@ from parameterized import parameterized
 
 import sglang_vl_fastpath
 from pretend_gpu.ledger import counting
-from sglang_vl_fastpath.commands.tower_checks import in_float32
+from sglang_vl_fastpath.commands.verify.tower_checks import in_float32
 from sglang_vl_fastpath.layers import flow, graphs
 from sglang_vl_fastpath.ops import buckets
 from sglang_vl_fastpath.patches.reporting import summary

@@ -105,9 +105,9 @@ def install():
 
     @when_imported("sglang_vl_fastpath.ops.kernels.add_norm_triton")
     def _(module):
-        from sglang_vl_fastpath.ops.add_norm import _plain
+        from sglang_vl_fastpath.ops.add_norm import _plain_in_place
 
-        module.launch = kernel(_plain)
+        module.launch = kernel(_plain_in_place)
 
     @when_imported("sglang_vl_fastpath.ops.kernels.quick_gelu_triton")
     def _(module):

@@ -11,7 +11,7 @@ from parameterized import parameterized
 
 import benchmark
 from bench import sides
-from sglang_vl_fastpath.commands.advice import RULES, Server
+from sglang_vl_fastpath.commands.advise import RULES, Server
 from sglang_vl_fastpath.testing import parts
 from support import run_python
 from support.cards import pretending

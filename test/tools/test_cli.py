@@ -17,7 +17,7 @@ import sys
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops import geometry
 from sglang_vl_fastpath.patches.frontend import disconnects
-from sglang_vl_fastpath.commands import verify
+from sglang_vl_fastpath.commands.verify import __main__ as verify
 
 coordinates, cu_seqlens = geometry.coordinates, ops.compute_cu_seqlens_from_grid_numpy
 geometry.coordinates = lambda *shape: coordinates(*shape)[:, ::-1].copy()

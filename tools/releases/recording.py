@@ -7,7 +7,7 @@ from releases.trees import Tree, Trees, folders_of
 from sglang_vl_fastpath.patcher import matching, source
 from sglang_vl_fastpath.patcher.matching import Recorded, Release
 from sglang_vl_fastpath.patcher.records import Patch, package_of
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches import RECORDS
 from sglang_vl_fastpath.patches.upstream import TRAITS
 
 
@@ -24,7 +24,7 @@ def add(
         release = known.get(tree.version) or Release(patches=[], traits={}, digests={})
         names = {*release["patches"], *(patch.name for patch in chosen)}
         patches = [
-            p for p in PATCHES if p.name in names and package in map(package_of, (p.module, *p.digested))
+            p for p in RECORDS if p.name in names and package in map(package_of, (p.module, *p.digested))
         ]
         lacking = [r["digests"] for r in (release, *list(known.values())[-1:])]
         may_lack = {*absent, *(target for digests in lacking for target in digests if not digests[target])}
@@ -68,7 +68,7 @@ def _digests(package: str, tree: Tree, patches: Sequence[Patch], may_lack: set[s
 
 def _check(patch: Patch, trees: Trees, recorded: Recorded) -> None:
     applying = recorded["sglang"][trees["sglang"].version]["patches"]
-    if lack := patch.lack(set(patch.needs) - set(applying)):
+    if lack := patch.lack(set(patch.dependencies) - set(applying)):
         raise Refused(f"{patch.name} {lack}")
     try:
         matching.match(patch, folders_of(trees), recorded)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.commands.advice import Server
 from sglang_vl_fastpath.commands.measure import sides, verdict
 from sglang_vl_fastpath.commands.measure.trial import IMAGES, Trial
 from sglang_vl_fastpath.patcher.log import logger
@@ -19,7 +18,9 @@ from sglang_vl_fastpath.patches.families import TOWERS
 
 
 @torch.no_grad()
-def measure(server: Server, model_config: Any, setting: str, flags: Sequence[str], deadline: float) -> int:
+def measure(
+    server: sides.Subject, model_config: Any, setting: str, flags: Sequence[str], deadline: float
+) -> int:
     """Exits with 1 if a side differs from stock, and with 2 if nothing could be measured."""
     logging.getLogger("sglang").setLevel(logging.ERROR)
     logger.handlers[0].setLevel(logging.ERROR)  # the table says which patches do not run
@@ -47,7 +48,7 @@ def measure(server: Server, model_config: Any, setting: str, flags: Sequence[str
     return int(any(problem.startswith("DIFFERS") for problem in trial.problems.values()))
 
 
-def _notes(server: Server, trial: Trial, must_be_exact: bool) -> list[str]:
+def _notes(server: sides.Subject, trial: Trial, must_be_exact: bool) -> list[str]:
     notes = ["The speed-up is the geometric mean over the images. A request gains less, since it does more."]
     if left_out := [name for name in IMAGES if name not in trial.images]:
         notes.append(f"There was no time for {' and '.join(left_out)} on this device.")
@@ -55,7 +56,7 @@ def _notes(server: Server, trial: Trial, must_be_exact: bool) -> list[str]:
         notes.append(
             "Your setting or flags ask for exact answers, so nothing that rounds differently was tried."
         )
-    elif sides.is_sharded(server):
+    elif server.is_sharded:
         notes.append(
             "Your flags shard the tower, and a whole one was timed. A sharded tower gets no graphs, "
             "so +tower_graph was not tried."

@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from sglang_vl_fastpath.commands.advice import Server
 from sglang_vl_fastpath.testing.environment import has_gpu
+
+
+class Subject(NamedTuple):
+    """What the user's flags make of the tower."""
+
+    tower: str  # the name of its family
+    attention: str | None  # its back end, if they chose one
+    is_sharded: bool
 
 
 class Level(NamedTuple):
@@ -23,7 +30,7 @@ class Side(NamedTuple):
 STOCK = Level("stock", "off", None)
 
 
-def levels(server: Server, must_be_exact: bool) -> list[Level]:
+def levels(server: Subject, must_be_exact: bool) -> list[Level]:
     """From the plainest on. Each includes the one before."""
     layout = f"{server.tower}_layout"
     if must_be_exact:
@@ -31,13 +38,9 @@ def levels(server: Server, must_be_exact: bool) -> list[Level]:
     found = [STOCK, Level("on", "on", layout)]
     if has_gpu():
         found.append(Level("+triton", "on,+triton", "triton"))
-    if has_gpu() and not is_sharded(server):
+    if has_gpu() and not server.is_sharded:
         found.append(Level("+tower_graph", "on,+triton,+tower_graph", "tower_graph"))
     return found
-
-
-def is_sharded(server: Server) -> bool:
-    return server.tower_ranks > 1 and (not server.has_dp_encoder or server.tower == "qwen2_vl")
 
 
 def other_backends(current: str) -> list[str]:

@@ -1,6 +1,9 @@
 """Prepared media, as it is kept and as it is put together again."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,29 +22,34 @@ class Part(NamedTuple):
     size: tuple[int, ...] = ()  # an image's height and width, as it was decoded
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     """Features with their parts in order. SGLang makes one item of all videos for Qwen2-VL and Qwen2.5-VL."""
 
     feature: torch.Tensor
     parts: tuple[Part, ...]
     identity: Any = None  # that the scheduler knows it by, if this is a whole item
 
-    @property
+    @cached_property
     def keys(self) -> tuple[str, ...]:
         return tuple(part.key for part in self.parts)
 
+    @cached_property
+    def places(self) -> dict[str, tuple[int, Part]]:
+        """Each part, with its first row."""
+        starts = accumulate((part.rows for part in self.parts), initial=0)
+        return {part.key: (start, part) for start, part in zip(starts, self.parts)}
+
     def part(self, key: str) -> Part:
-        return self.parts[self.keys.index(key)]
+        return self.places[key][1]
 
 
 def rows_of(keys: Sequence[str], found: Mapping[str, Entry]) -> torch.Tensor:
     """The features of these parts in a row. It copies nothing if they already lie like that."""
     spans: list[tuple[torch.Tensor, int, int]] = []
     for key in keys:
-        feature, parts, _ = entry = found[key]
-        place = entry.keys.index(key)
-        start = sum(part.rows for part in parts[:place])
-        stop = start + parts[place].rows
+        feature, (start, part) = found[key].feature, found[key].places[key]
+        stop = start + part.rows
         if spans and spans[-1][0] is feature and spans[-1][2] == start:
             start = spans.pop()[1]
         spans.append((feature, start, stop))

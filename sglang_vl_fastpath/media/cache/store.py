@@ -14,16 +14,17 @@ import threading
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import cachetools
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sglang_vl_fastpath.media.cache.folders import Folder, sweep
+from sglang_vl_fastpath.media.cache.eviction import Entries, Files
+from sglang_vl_fastpath.media.cache.folders import Folder
 from sglang_vl_fastpath.media.shared_memory import SHM
 
 _MOST_RESERVED = 1 << 30  # stays free for those who cannot ask for room, such as NCCL
+_HIT = 0  # the time that a worker gives another worker's note when it uses that entry
 _segments = WeakTensorKeyDictionary()
 
 
@@ -32,42 +33,23 @@ def segment_of(tensor: torch.Tensor) -> Path | None:
     return _segments.get(tensor) if tensor in _segments and tensor._version == 0 else None
 
 
-class _Files(NamedTuple):
-    paths: list[Path]
-    size: int
-
-
-class _Entries(cachetools.LRUCache):
-    """By the names of their segments. Leaves the evicted files to be removed outside the lock."""
-
-    def __init__(self, budget: int) -> None:
-        super().__init__(budget, lambda files: files.size)
-        self.evicted: list[_Files] = []
-
-    def popitem(self) -> tuple[str, _Files]:
-        segment, files = super().popitem()
-        self.evicted.append(files)
-        return segment, files
-
-
 class Store:
     """One worker's share of a server's `budget`."""
 
     def __init__(self, budget: int, workers: int = 1) -> None:
-        sweep()
         self.budget = budget // workers
         self.evictions = 0
         self._workers = workers
         self._folder = Folder(os.getppid() if workers > 1 else os.getpid())
         self._lock = threading.Lock()
-        self._entries = _Entries(self.budget)
+        self._entries = self._no_entries()
         self._epoch = self._new_file(".epoch")
 
     def epoch(self) -> Path:
         """Changes with each `clear`, whichever worker made it: that removes this file too."""
         with self._lock:
             if not self._epoch.exists():
-                self._entries, self._epoch = _Entries(self.budget), self._new_file(".epoch")
+                self._entries, self._epoch = self._no_entries(), self._new_file(".epoch")
                 with contextlib.suppress(OSError):
                     self._epoch.touch(0o600)
             return self._epoch
@@ -75,7 +57,7 @@ class Store:
     @property
     def size(self) -> int:
         self.epoch()
-        return int(self._entries.currsize)
+        return self._entries.size
 
     def get(self, names: Sequence[str]) -> dict[str, tuple[torch.Tensor, Any]]:
         """The tensor and the note for each name that is here. Writes to a tensor stay in this process."""
@@ -87,22 +69,24 @@ class Store:
                     segment, shape, dtype, note = pickle.loads((folder / name).read_bytes())
                     if segment not in mapped:
                         mapped[segment] = _map(folder / segment, shape, dtype)
+                        if folder != self._folder.path:
+                            os.utime(folder / name, ns=(_HIT, _HIT))
                     found[name] = mapped[segment], note
         with self._lock:
             for segment in mapped:
-                self._entries.get(segment)  # it is now the last to be evicted
+                self._entries.hit(segment)
         return found
 
     def put(
-        self, names: Sequence[str], tensor: torch.Tensor, note: object, epoch: Path
+        self, names: Sequence[str], tensor: torch.Tensor, note: object, epoch: Path, is_proven: bool = False
     ) -> torch.Tensor | None:
         """The kept copy, or None without room for it or after a `clear` since `epoch`. Raises OSError."""
         segment = self._new_file()
         record = pickle.dumps((segment.name, tuple(tensor.shape), tensor.dtype, note))
-        files = _Files(
+        files = Files(
             [segment, segment.with_suffix(".note")], _in_pages(tensor.nbytes) + _in_pages(len(record))
         )
-        if not tensor.numel() or epoch != self.epoch() or not self._reserve(segment.name, files):
+        if not tensor.numel() or epoch != self.epoch() or not self._reserve(segment.name, files, is_proven):
             return None
         kept = None
         try:
@@ -118,7 +102,7 @@ class Store:
         finally:
             if kept is None:
                 with self._lock:
-                    self._entries.pop(segment.name, None)
+                    self._entries.forget(segment.name)
                 _unlink(files.paths)
         return kept
 
@@ -137,26 +121,29 @@ class Store:
     def close(self) -> None:
         self._folder.remove()
 
+    def _no_entries(self) -> Entries:
+        return Entries(self.budget, _take_the_mark if self._workers > 1 else lambda files: False)
+
     def _folders(self) -> list[Path]:
         return self._folder.of_the_server() if self._workers > 1 else [self._folder.path]
 
     def _new_file(self, suffix: str = "") -> Path:
         return self._folder.path / f"{uuid.uuid4().hex}{suffix}"
 
-    def _reserve(self, segment: str, files: _Files) -> bool:
+    def _reserve(self, segment: str, files: Files, is_proven: bool) -> bool:
         total, _, free = shutil.disk_usage(SHM)
         needed = files.size + min(total // 2, _MOST_RESERVED)
-        if files.size > self.budget or free + self._entries.currsize < needed:
+        if files.size > self.budget or free + self._entries.size < needed:
             return False
         self._evict_until_free(needed)
         if _free() < needed:  # requests in flight still hold what was evicted
             return False
         with self._lock:
-            self._entries[segment] = files
+            self._entries.add(segment, files, is_proven)
         self._remove_evicted()
         return True
 
-    def _name(self, files: _Files, names: Sequence[str]) -> bool:
+    def _name(self, files: Files, names: Sequence[str]) -> bool:
         """Whether any name was free. One that is taken stays with the entry that has it."""
         for path in (self._folder.path / name for name in names):
             with contextlib.suppress(FileExistsError):
@@ -167,9 +154,9 @@ class Store:
     def _evict_until_free(self, size: int) -> None:
         while _free() < size:
             with self._lock:
-                if not self._entries:
+                if not self._entries.size:
                     return
-                self._entries.popitem()
+                self._entries.evict()
             self._remove_evicted()
 
     def _remove_evicted(self) -> None:
@@ -178,6 +165,15 @@ class Store:
             self.evictions += len(evicted)
         for files in evicted:
             _unlink(files.paths[::-1])  # names first
+
+
+def _take_the_mark(files: Files) -> bool:
+    """Whether another worker has used the entry since this was last asked."""
+    with contextlib.suppress(FileNotFoundError):  # it is still being written, or has been cleared
+        if files.paths[1].stat().st_mtime_ns == _HIT:
+            os.utime(files.paths[1])
+            return True
+    return False
 
 
 def _free() -> int:
@@ -198,6 +194,7 @@ def _unlink(paths: Sequence[Path]) -> None:
         path.unlink(missing_ok=True)
 
 
+@torch.inference_mode(False)  # a tensor that is made in that mode does not count writes to it
 def _map(path: Path, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     try:  # unlike Python's mmap, this keeps no descriptor
         flat = torch.from_file(

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import cachetools
 
@@ -11,7 +13,17 @@ from sglang_vl_fastpath.media.cache.sources import key_of
 from sglang_vl_fastpath.media.cache.store import Store
 
 _MOST_SIGHTINGS = 1 << 15
+_LITTLE_TEXT = 2000  # characters, which take a few milliseconds to tokenise
 _MOST_WAITS = 2  # then a request prepares the media itself: each of those before it may have failed slowly
+
+
+class Flight(NamedTuple):
+    """The new media that one request is preparing. Others may wait for it."""
+
+    keys: frozenset[str]
+    text_length: int
+    made: dict[str, Entry]
+    ended: asyncio.Future[None]
 
 
 class Cache:
@@ -19,7 +31,7 @@ class Cache:
         self.store = store
         self.hits = self.misses = 0
         self.reported = (0, 0, 0)  # the hits, misses and evictions that the metrics have
-        self.in_flight: dict[str, asyncio.Future[Entry | None]] = {}  # only the event loop uses it
+        self.in_flight: dict[str, Flight] = {}  # only the event loop uses it
         self._sightings: cachetools.LRUCache[str, int] = cachetools.LRUCache(_MOST_SIGHTINGS)
         self._lock = threading.Lock()
 
@@ -40,32 +52,30 @@ class Cache:
 class Visit:
     """`scope` is all that shapes every item of the request, and all that keeps clients apart."""
 
-    def __init__(self, cache: Cache, scope: object) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, scope: object, text_length: int) -> None:
+        self.cache, self.text_length = cache, text_length
         self.found: dict[str, Entry] = {}  # by the key of each part
         self._scope = key_of("scope", scope)
         self._epoch = cache.store.epoch()
-        self._leads: dict[str, asyncio.Future[Entry | None]] = {}
+        self._flight: Flight | None = None
 
     def key(self, digest: str | None, *shaping: object) -> str:
         return key_of(digest, self._scope, *shaping)
 
-    async def look_up(self, keys: Sequence[str], slow: Collection[str] = ()) -> list[str]:
-        """Fill `found`, and return the keys that this request must prepare. Others then wait for those.
-
-        If some of them are `slow`, nobody waits for the rest: an image is made sooner than a video.
-        """
+    async def look_up(self, keys: Sequence[str]) -> list[str]:
+        """Fill `found`, and return the keys that this request must prepare."""
+        self.close()  # SGLang may start a request again by another way
         missing = self._read(keys)
         self.cache.sight(missing)
         # It leads nothing while it waits, so two requests cannot wait for each other.
         for _ in range(_MOST_WAITS):
-            if flights := {key: self.cache.in_flight[key] for key in missing if key in self.cache.in_flight}:
-                await asyncio.wait(flights.values())
-                self.found |= {key: entry for key, done in flights.items() if (entry := done.result())}
+            if flights := self._worth_waiting_for(missing):
+                await asyncio.wait([flight.ended for flight in flights])
+                self.found |= {key: entry for flight in flights for key, entry in flight.made.items()}
                 missing = self._read(missing)
-        for key in [key for key in missing if key in slow] or missing:
-            if key not in self.cache.in_flight:
-                self._leads[key] = self.cache.in_flight[key] = asyncio.get_running_loop().create_future()
+        if missing:
+            self._flight = Flight(frozenset(missing), self.text_length, {}, asyncio.Future())
+            self.cache.in_flight.update(dict.fromkeys(missing, self._flight))
         self.cache.misses += len(missing)
         self.cache.hits += len(keys) - len(missing)
         return missing
@@ -82,22 +92,31 @@ class Visit:
     def keep(self, entry: Entry) -> Entry:
         """Store a whole item, and return it as it is to be sent. Runs in any thread, and raises OSError."""
         names = [key_of("item", entry.keys), *entry.keys]
-        kept = self.cache.store.put(names, entry.feature, entry[1:], self._epoch)
-        return entry if kept is None else entry._replace(feature=kept)
+        is_proven = self.cache.was_seen_before(entry.keys)  # although it was evicted before it came again
+        kept = self.cache.store.put(
+            names, entry.feature, (entry.parts, entry.identity), self._epoch, is_proven
+        )
+        return entry if kept is None else replace(entry, feature=kept)
 
     def share(self, entry: Entry) -> None:
         """Hand it to the requests that wait, even if there was no room to keep it."""
-        for key in entry.keys:
-            self._land(key, entry)
+        if self._flight:
+            self._flight.made.update(dict.fromkeys(self._flight.keys.intersection(entry.keys), entry))
 
     def close(self) -> None:
-        for key in list(self._leads):
-            self._land(key, None)
+        flight, self._flight = self._flight, None
+        if flight:
+            for key in flight.keys:
+                if self.cache.in_flight.get(key) is flight:
+                    del self.cache.in_flight[key]
+            flight.ended.set_result(None)
 
-    def _land(self, key: str, entry: Entry | None) -> None:
-        if flight := self._leads.pop(key, None):
-            del self.cache.in_flight[key]
-            flight.set_result(entry)
+    def _worth_waiting_for(self, missing: Sequence[str]) -> list[Flight]:
+        """Those with no work that this request would not have itself, so that waiting is never slower."""
+        needed = frozenset(missing)
+        flights = {id(flight): flight for key in missing if (flight := self.cache.in_flight.get(key))}
+        longest = self.text_length + _LITTLE_TEXT
+        return [one for one in flights.values() if one.keys <= needed and one.text_length <= longest]
 
     def _read(self, keys: Sequence[str]) -> list[str]:
         stored = self.cache.store.get([key for key in keys if key not in self.found])

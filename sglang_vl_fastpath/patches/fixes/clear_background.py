@@ -2,8 +2,8 @@
 
 from PIL import Image
 
+from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.fixes.identities import as_corrected
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
 
 _OPAQUE = 255
 

@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.fixes.identities import as_corrected
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
 
 
 def correct(call: Call, image: Image.Image) -> Image.Image:

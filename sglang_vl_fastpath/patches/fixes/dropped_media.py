@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 
 def check(call: Call, output: upstream.Output, request: Any) -> None:

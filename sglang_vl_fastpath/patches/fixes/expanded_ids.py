@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_vl_fastpath.media.placeholders import shorten
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 # What a video's one pad token becomes, where that is more than a run of it
 _TIMED_FRAMES = re.compile(

@@ -11,7 +11,7 @@ from PIL import Image
 
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 FPS = 2.0  # that qwen-vl-utils assumes
 _SAMPLING = ("fps", "min_frames", "max_frames")
@@ -23,6 +23,8 @@ async def as_reader(call: Call, video: object) -> upstream.Reader | None:
     if not call.is_for("Qwen3VLProcessor") or not isinstance(video, list | tuple | np.ndarray | torch.Tensor):
         return None
     if not call.patch.corrects("frame_lists"):
+        if not call.is_checked:
+            return None
         raise ValueError(
             "This model takes a video as a file, and not as frames, unless the server has +frame_lists."
         )

@@ -12,7 +12,7 @@ from PIL import Image
 
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 _MARK = "sglang_vl_fastpath"
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches.frontend.checks.call import Call, current
+from sglang_vl_fastpath.patches.fixes.call import CALL, Call
 
 _TAG = "<image>"
 
@@ -31,7 +31,7 @@ def correct_prompt(call: Call) -> None:
 
 async def load_despite_the_tag(site: Site, self: Any, *args: object, **options: Any) -> object:
     """Around the loader that SGLang uses when the placeholders and the media differ in number."""
-    if (call := current()) is None or args or _TAG not in options["prompt"]:
+    if (call := CALL.get()) is None or args or _TAG not in options["prompt"]:
         return await site.original(self, *args, **options)
     prompt, tokens = options["prompt"], options["multimodal_tokens"]
     counts = _marks(tokens, prompt), prompt.count(tokens.video_token)

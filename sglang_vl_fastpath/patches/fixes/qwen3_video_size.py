@@ -8,9 +8,8 @@ from torchvision.transforms import InterpolationMode
 
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
-from sglang_vl_fastpath.patches.frontend.clips import is_reader
-from sglang_vl_fastpath.patches.frontend.qwen_video import Recipe
+from sglang_vl_fastpath.patches.decoded import Recipe, is_reader
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 _TOKENS_A_FRAME = {"min_pixels": 128, "max_pixels": 768}  # qwen-vl-utils' limits
 _TOKENS_A_CLIP = 128000 * 0.9

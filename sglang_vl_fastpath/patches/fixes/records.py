@@ -1,27 +1,29 @@
-from sglang_vl_fastpath.patcher.records import Patch, module_of
-from sglang_vl_fastpath.patches.families import ALL_MODELS, PROCESSORS, QWEN
+from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
+from sglang_vl_fastpath.patches.families import ALL_MODELS, PROCESSORS, QWEN, QWEN2_5_VL, QWEN3_VL
 from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, adapter, protocols
 
 _REQUESTS = "sglang.srt.managers.io_struct"
-_EITHER = tuple(f"{family.prefix}_checks" for family in PROCESSORS)
+_EITHER = tuple(f"{family.prefix}_corrections" for family in PROCESSORS)
 
 
-def _fix(name: str, models: str, why: str, retire_when: str, needs: tuple[str, ...] = _EITHER) -> Patch:
+def _fix(name: str, models: Models, why: str, retire_when: str, needs: tuple[str, ...] = _EITHER) -> Patch:
     """The patches that it `needs` look for its fault, so that they can report it while the fix is off."""
     return Patch(name, "fix", models, why, retire_when, module_of(BASE_PROCESSOR), needs=needs)
 
 
-def _qwen_fix(name: str, models: str, why: str, retire_when: str) -> Patch:
-    return _fix(name, models, why, retire_when, ("qwen_checks",))
+def _qwen_fix(name: str, models: Models, why: str, retire_when: str) -> Patch:
+    return _fix(name, models, why, retire_when, ("qwen_corrections",))
 
 
 FIX_PATCHES = (
     _qwen_fix(
         "video_time",
-        "Qwen2.5-VL",
+        QWEN2_5_VL,
         "Stock gives a video's frames the times of 24 frames a second, whatever it sampled.",
         "stock passes `video_metadata` for this model",
-    ),
+    )._replace(
+        also_needs="qwen_checks"
+    ),  # true times can pass the model's last position, which stops the server
     _qwen_fix(
         "clear_background",
         QWEN.models,
@@ -55,7 +57,7 @@ FIX_PATCHES = (
     ),
     _qwen_fix(
         "qwen3_video_size",
-        "Qwen3-VL(-MoE), Qwen3.5",
+        QWEN3_VL,
         "Stock resizes a video twice, first for another model's patches, and so makes it too small.",
         "stock calls `preprocess_qwen3_vl_video_sync` for these models",
     ),
@@ -79,7 +81,7 @@ FIX_PATCHES = (
     ),
     _qwen_fix(
         "frame_lists",
-        "Qwen3-VL(-MoE), Qwen3.5",
+        QWEN3_VL,
         "Stock cannot take a video as a list or an array of frames.",
         "stock makes metadata for decoded frames",
     ),

@@ -16,9 +16,8 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.cache.loading import size_of
-from sglang_vl_fastpath.patches.frontend.checks.call import Call, current
-from sglang_vl_fastpath.patches.frontend.clips import is_reader
+from sglang_vl_fastpath.patches.decoded import is_reader, size_of
+from sglang_vl_fastpath.patches.fixes.call import CALL, Call
 
 _KEYS = {"image": ("max_pixels",), "video": ("fps", "max_frames", "max_pixels")}
 _FIELDS = {"image": "images_config", "video": "video_config"}
@@ -60,7 +59,7 @@ def _leave_the_short_way(call: Call) -> None:
 
 def cap_glm_frames(site: Site, frames: torch.Tensor, max_tokens_per_frame: int) -> object:
     """GLM's code rounds a frame's sides under any cap, so one that does not bind must not reach it."""
-    is_ours = (call := current()) is not None and max_tokens_per_frame in call.frame_caps
+    is_ours = (call := CALL.get()) is not None and max_tokens_per_frame in call.frame_caps
     if is_ours and frames.shape[1] * frames.shape[2] <= max_tokens_per_frame * _GLM_PIXELS_A_TOKEN:
         return frames
     return site.original(frames, max_tokens_per_frame)

@@ -1,15 +1,17 @@
 """Stock rounds a thin video's short side down to nothing, and its resize then raises."""
 
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches.frontend.checks.call import current
+from sglang_vl_fastpath.patches.fixes.call import CALL
 
 
 def smart_resize(site: Site, height: int, width: int, *args: int, **limits: int) -> tuple[int, int]:
     size = site.original(height, width, *args, **limits)
-    if min(size) or "factor" not in limits or (call := current()) is None or not call.media["video"]:
+    if min(size) or "factor" not in limits or (call := CALL.get()) is None or not call.media["video"]:
         return size
-    if not call.patch.corrects("thin_videos"):
+    if call.patch.corrects("thin_videos"):
+        return max(size[0], limits["factor"]), max(size[1], limits["factor"])
+    if call.is_checked:
         raise ValueError(
             f"A video of {width}x{height} is too thin for max_pixels, unless the server has +thin_videos."
         )
-    return max(size[0], limits["factor"]), max(size[1], limits["factor"])
+    return size

@@ -3,8 +3,8 @@
 from typing import Any
 
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.fixes.frame_lists import FPS
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
 
 
 def metadata(call: Call, loaded: upstream.Loaded) -> dict[str, Any]:

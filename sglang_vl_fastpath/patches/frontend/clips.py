@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable
 from itertools import islice
-from typing import TypeGuard, cast
+from typing import cast
 
 import torch
 
@@ -14,10 +14,6 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.fixes import long_videos
-
-
-def is_reader(video: object) -> TypeGuard[upstream.Reader]:
-    return isinstance(video, load(upstream.Decoding).VideoDecoderWrapper)
 
 
 def can_stream(reader: upstream.Reader) -> bool:

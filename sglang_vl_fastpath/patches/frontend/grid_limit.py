@@ -1,25 +1,23 @@
 """Refuses absurd grids in the HTTP process. Clients can send their own with preprocessed input."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import torch
 
-from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.families import PROCESSORS
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
 
 MAX_SIDE = 1 << 16
 MAX_PATCHES = 1 << 24  # four million tokens
-_PROCESSORS = {family.processor.partition(":")[2] for family in PROCESSORS}
 
 
-async def load_mm_data(site: Site, self: upstream.Loader, *args: object, **kwargs: object) -> object:
-    if any(base.__name__ in _PROCESSORS for base in type(self).__mro__):
-        site.patch.ran()
-        media = [*args[2:4], kwargs.get("image_data"), kwargs.get("video_data")]
-        items = [item for some in media if isinstance(some, list) for item in some if isinstance(item, dict)]
-        grids = [item.get(key) for item in items for key in ("image_grid_thw", "video_grid_thw")]
-        check_total(sum(_patches(grid) for grid in grids if grid is not None))
-    return await site.original(self, *args, **kwargs)
+def check_own_grids(patch: AppliedPatch, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    """Takes the arguments of SGLang's loader."""
+    patch.ran()
+    media = [*args[2:4], kwargs.get("image_data"), kwargs.get("video_data")]
+    items = [item for some in media if isinstance(some, list) for item in some if isinstance(item, dict)]
+    grids = [item.get(key) for item in items for key in ("image_grid_thw", "video_grid_thw")]
+    check_total(sum(_patches(grid) for grid in grids if grid is not None))
 
 
 def check_total(patches: int) -> None:

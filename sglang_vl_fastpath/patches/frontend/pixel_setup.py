@@ -1,12 +1,14 @@
 """Prepares the pixel pass: builds its kernel, and tells it which type SGLang will cast the pixels to."""
 
 import contextlib
+from dataclasses import replace
 from typing import cast
 
 import torch
 
 from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
@@ -14,15 +16,13 @@ from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
 from sglang_vl_fastpath.patches.frontend.workers import device_of
 
 
-def get_mm_processor(site: Site, *args: object, **kwargs: object) -> object:
+def build_kernel(patch: AppliedPatch, owner: upstream.Placement) -> None:
     """Build the one variant that this process will use, if any: numba stays in memory once it is loaded."""
-    owner: upstream.Placement = site.original(*args, **kwargs)
-    if isinstance(owner, site.patch.subject) and not kwargs.get("skip_mm_pool"):
+    if isinstance(owner, patch.subject):
         patch_size = getattr(getattr(owner._processor, "image_processor", None), "patch_size", None)
         if patch_size and "cpu" in (device_of(owner), owner.video_preprocessing_device):
-            dtype = _pixel_dtype(site, owner, owner._processor) or torch.float32
+            dtype = _pixel_dtype(patch, owner, owner._processor) or torch.float32
             CPU_KERNEL.build(dtype.itemsize, patch_size)
-    return owner
 
 
 def built_in_an_encoder(site: Site, self: upstream.PixelProcessor, *args: object, **kwargs: object) -> None:
@@ -37,12 +37,13 @@ def built_in_an_encoder(site: Site, self: upstream.PixelProcessor, *args: object
 
 def with_pixel_dtype(site: Site, self: upstream.Placement, *args: object, **kwargs: object) -> object:
     """Around SGLang's calls of transformers' processor, which is their first argument."""
-    with job.continued(pixel_dtype=_pixel_dtype(site, self, args[0] if args else None)):
+    dtype = _pixel_dtype(site.patch, self, args[0] if args else None)
+    with job.JOB.holding(replace(job.current(), pixel_dtype=dtype)):
         return site.original(self, *args, **kwargs)
 
 
-def _pixel_dtype(site: Site, owner: upstream.Placement, processor: object) -> torch.dtype | None:
+def _pixel_dtype(patch: AppliedPatch, owner: upstream.Placement, processor: object) -> torch.dtype | None:
     # With these, casting early equals SGLang's cast afterwards.
-    is_plain = type(owner) is site.patch.subject and type(processor).__name__ in WHOLE_PROCESSORS
-    casts = is_plain and site.patch.traits["casts_pixels"]
+    is_plain = type(owner) is patch.subject and type(processor).__name__ in WHOLE_PROCESSORS
+    casts = is_plain and patch.traits["casts_pixels"]
     return cast(upstream.Casting, owner)._pixel_values_dtype if casts else None

@@ -2,10 +2,9 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,31 +16,27 @@ from sglang_vl_fastpath.media.frames import copy_frame
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream, is_reader, on_gpu
-
-Prepared = tuple[torch.Tensor, object]  # the frames, and their metadata
+from sglang_vl_fastpath.patches.decoded import Prepared, Recipe, is_reader
+from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream, on_gpu
 
 _UNCOUNTED_CLIPS = 2  # at once, if they are not admitted, or held whole. Stock decodes one at a time
 _MOST_PIXELS_A_RESIZE = 16 << 20
 
 
-class Recipe(NamedTuple):
-    """Takes the place of stock's function, with the same arguments."""
-
-    prepare: Callable[..., Prepared]
-    interpolation: InterpolationMode
-
-
-async def preprocess_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: object) -> object:
-    if job.is_stand_in(vr):
-        return vr, {}  # without metadata, stock would give the request's other videos different options
-    claim, recipe = job.current().claim, job.current().recipe
-    streaming = site.patch.sibling("qwen_video_stream")
+async def decode(
+    site: Site,
+    vr: upstream.Reader,
+    recipe: Recipe | None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Prepared:
+    claim, streaming = job.current().claim, site.patch.sibling("qwen_video_stream")
     if streaming and not can_stream(vr):
         streaming.step_aside("the video is not a clip that torchcodec decodes on the CPU")
         streaming = None
-    if not is_reader(vr) or (on_gpu(vr) and claim is None):
-        return await site.original(vr, *args, **kwargs)
+    leaves_the_loop = streaming or site.patch.sibling("qwen_media")
+    if not is_reader(vr) or (on_gpu(vr) and claim is None) or not leaves_the_loop:
+        return recipe.prepare(vr, *args, **kwargs) if recipe else await site.original(vr, *args, **kwargs)
 
     def stock(reader: upstream.Reader) -> Prepared:
         if recipe:

@@ -1,4 +1,4 @@
-from sglang_vl_fastpath.patcher.records import Patch, module_of
+from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
 from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, ProcessorFamily
 from sglang_vl_fastpath.patches.frontend.cache.record import MEDIA_CACHE
 from sglang_vl_fastpath.patches.naming import (
@@ -18,12 +18,61 @@ _DECODING = (f"{_READER}.get_frames_as_tensor", f"{_READER}._parallel_decode")
 _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
 _CHOICE = "sglang.srt.managers.multimodal_processor:get_mm_processor"
 _MEDIA = tuple(f"{family.prefix}_media" for family in PROCESSORS)
+_PIPELINES = tuple(f"{family.prefix}_pipeline" for family in PROCESSORS)
+_DISCARDING = ("Items", "CudaIpc", "IpcPool")
 _STREAM_READS = protocols("Decoding", "Reader")
 _STREAM_TRAITS = {"limits_decoded_bytes": protocols("LimitedReader", "DecodingBudget")}
 
 
 def _here(name: str) -> str:
     return adapter(f"frontend.{name}")
+
+
+def _shared_wrappers(name: str, models: Models, module: str) -> Patch:
+    why = "Each of SGLang's functions has one wrapper of ours, however many stages run in it."
+    return Patch(name, "exact", models, why, "its stages have gone", module, is_internal=True)
+
+
+def _pipeline(family: ProcessorFamily) -> Patch:
+    processor = family.processor
+    return _shared_wrappers(f"{family.prefix}_pipeline", family.models, family.module)._replace(
+        wraps={
+            f"{processor}.process_mm_data_async": _here("pipeline:request"),
+            f"{processor}.load_mm_data": _here("pipeline:load"),
+            f"{processor}.process_and_combine_mm_data_async": _here("pipeline:choose_a_thread"),
+            f"{processor}.process_and_combine_mm_data": _here("pipeline:combine"),
+            **family.video_wraps,
+        },
+        reads=protocols(
+            *(f"Served@{processor}", f"Stepping@{processor}", "Placement", "Loader", "Loaded", "Output"),
+            *("Request", *family.video_reads),
+        ),
+        needs=("processor_setup",),
+        subject=processor,
+    )
+
+
+def _corrections(family: ProcessorFamily) -> Patch:
+    """What the checks and the fixes have in common."""
+    processor = family.processor
+    return _shared_wrappers(f"{family.prefix}_corrections", family.models, family.module)._replace(
+        wraps={
+            f"{processor}.compute_mrope_positions": adapter(f"fixes.fallback_positions:{family.prefix}"),
+            **family.check_wraps,
+        },
+        # The fixes change what it is given, and read what it returns.
+        relies_on=(
+            f"{processor}.process_mm_data_async",
+            f"{processor}.compute_mrope_positions",
+            *family.check_relies_on,
+        ),
+        reads=protocols(
+            f"Checked@{processor}", "Item", "Positions", "Kinds", *_DISCARDING, *family.check_reads
+        ),
+        traits=family.check_traits,
+        needs=(f"{family.prefix}_pipeline",),
+        also_needs="image_loading",
+    )
 
 
 def _media(family: ProcessorFamily) -> Patch:
@@ -35,53 +84,24 @@ def _media(family: ProcessorFamily) -> Patch:
         family.media_why,
         retire_when="stock prepares all media in threads, and bounds the videos in flight",
         module=family.module,
-        wraps={
-            _CHOICE: _here("event_loop:get_mm_processor"),
-            f"{processor}.process_mm_data_async": _here("event_loop:process_mm_data_async"),
-            f"{processor}.load_mm_data": _here("event_loop:load_mm_data"),
-            f"{processor}.process_and_combine_mm_data": _here("event_loop:combine"),
-            f"{processor}._temporary_fast_processor_cuda_pool": _here("event_loop:cuda_pool"),
-            **family.video_wraps,
-        },
-        replaces={f"{processor}.process_and_combine_mm_data_async": _here("event_loop:combine_in_a_worker")},
+        wraps={f"{processor}._temporary_fast_processor_cuda_pool": _here("event_loop:cuda_pool")},
         takes_over=(f"{BASE_PROCESSOR}.process_and_combine_mm_data_async",),
         relies_on=(
+            f"{processor}.process_and_combine_mm_data_async",
             f"{_MIXIN}._temporary_fast_processor_cuda_pool",
-            *(
-                f"{target}#await" for target in family.video_wraps
-            ),  # they run in a thread, on a loop of their own
+            # They run in a thread, on a loop of their own.
+            *(f"{target}#await" for target in family.video_wraps),
         ),
         reads=protocols(
-            *(
-                "ProcessorChoice",
-                f"Served@{processor}",
-                f"Processor@{processor}",
-                "Placement",
-                "Loader",
-                "Executor",
-                "Loaded",
-                "Output",
-                "Request",
-            ),
-            *(
-                "Decoding",
-                "Reader",
-                "Item",
-                "Items",
-                "CudaIpc",
-                "IpcPool",
-                "Context",
-                "Deployment",
-                *family.video_reads,
-            ),
+            *(f"Processor@{processor}", "Executor", "Loaded", "Decoding", "Reader", "Item", "Context"),
+            *("Deployment", *_DISCARDING),
         ),
         traits={"media_thread_pools": protocols("ThreadSetup", "ThreadPools"), "cuda_pool_per_call": ()},
-        subject=processor,
+        needs=(f"{family.prefix}_pipeline",),
     )
 
 
 def _checks(family: ProcessorFamily) -> Patch:
-    processor = family.processor
     return Patch(
         f"{family.prefix}_checks",
         "exact",
@@ -89,32 +109,7 @@ def _checks(family: ProcessorFamily) -> Patch:
         why="On some bad input stock answers 500, or its scheduler stops.",
         retire_when="stock answers all malformed media and placeholders with a 400",
         module=family.module,
-        wraps={
-            f"{processor}.process_mm_data_async": _here("checks.adapters:process_mm_data_async"),
-            f"{processor}.process_and_combine_mm_data": _here("checks.adapters:process_and_combine_mm_data"),
-            f"{processor}.compute_mrope_positions": adapter(f"fixes.fallback_positions:{family.prefix}"),
-            LOAD_IMAGE: _here("checks.adapters:load_image"),
-            **family.check_wraps,
-        },
-        # The fixes change what it is given, and read what it returns.
-        relies_on=(
-            f"{processor}.process_mm_data_async",
-            f"{processor}.compute_mrope_positions",
-            *family.check_relies_on,
-        ),
-        reads=protocols(
-            f"Checked@{processor}",
-            "ImageLoader",
-            "Output",
-            "Item",
-            "Loaded",
-            "Request",
-            "Positions",
-            "Kinds",
-            *family.check_reads,
-        ),
-        traits=family.check_traits,
-        needs=(f"{family.prefix}_media",),
+        needs=(f"{family.prefix}_corrections",),
     )
 
 
@@ -135,7 +130,6 @@ def _pixels(family: ProcessorFamily) -> Patch:
             **{f"{video}._preprocess": _here("pixels:videos") for video in videos},
         },
         wraps={
-            _CHOICE: _here("pixel_setup:get_mm_processor"),
             f"{image}.__init__": _here("pixel_setup:built_in_an_encoder"),
             **{f"{processor}.{caller}": _here("pixel_setup:with_pixel_dtype") for caller in callers},
         },
@@ -159,14 +153,23 @@ def _pixels(family: ProcessorFamily) -> Patch:
             f"{_MIXIN}._move_processor_output_to_cpu",
             "sglang.srt.multimodal.exact_gpu_image_preprocess:_preprocess",
         ),
-        reads=protocols("ProcessorChoice", "Placement", "Context", "Encoder", "Environment", "Flags"),
+        reads=protocols("Placement", "Context", "Encoder", "Environment", "Flags"),
         traits={"casts_pixels": protocols("Casting", *[f"ImageCache@{processor}"] * family.has_image_cache)},
+        needs=("processor_setup",),
         uses=("grid_limit",),
         subject=processor,
     )
 
 
 FRONTEND_PATCHES = (
+    _shared_wrappers("processor_setup", ALL_MODELS, module_of(_CHOICE))._replace(
+        wraps={_CHOICE: _here("setup:get_mm_processor")}, reads=protocols("ProcessorChoice")
+    ),
+    _shared_wrappers("image_loading", ALL_MODELS, module_of(_CHOICE))._replace(
+        wraps={LOAD_IMAGE: _here("pipeline:load_image")}, reads=protocols("ImageLoader")
+    ),
+    *map(_pipeline, PROCESSORS),
+    *map(_corrections, PROCESSORS),
     Patch(
         "grid_limit",
         "exact",
@@ -174,8 +177,7 @@ FRONTEND_PATCHES = (
         why="A client's own grid can make stock allocate without bound, or stop the scheduler.",
         retire_when="stock bounds the grids of preprocessed input",
         module=_BASE_MODULE,
-        wraps={f"{BASE_PROCESSOR}.load_mm_data": _here("grid_limit:load_mm_data")},
-        reads=protocols("Loader", *(f"Served@{family.processor}" for family in PROCESSORS)),
+        needs=_PIPELINES,
     ),
     *map(_media, PROCESSORS),
     Patch(
@@ -202,7 +204,7 @@ FRONTEND_PATCHES = (
             f"{BASE_PROCESSOR}._postprocess_mm_items_before_transport",
         ),
         reads=protocols("Item", "Request"),
-        needs=_MEDIA,
+        needs=_PIPELINES,
     ),
     MEDIA_CACHE,
     *map(_checks, PROCESSORS),
@@ -225,7 +227,7 @@ FRONTEND_PATCHES = (
         relies_on=(f"{QWEN.module}:preprocess_video", f"{_READER}.close"),
         reads=_STREAM_READS,
         traits=_STREAM_TRAITS,
-        needs=("qwen_media",),
+        needs=("qwen_pipeline",),
     ),
     Patch(
         "glm_video_stream",
@@ -253,7 +255,7 @@ FRONTEND_PATCHES = (
     Patch(
         "shared_memory",
         "exact",
-        "all that send media to the scheduler",
+        Models("all that send media to the scheduler"),
         why="Stock copies features through a fresh mapping, one page fault at a time, on the event loop.",
         retire_when="stock writes to the segment, or preprocesses into it",
         module=TRANSPORT,

@@ -1,21 +1,23 @@
 """The threads that prepare videos for one of SGLang's processors, and the memory that those may hold."""
 
 import asyncio
+import contextlib
 import copy
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextvars import copy_context
 from typing import TypeVar, cast
 
 import torch
 
-from sglang_vl_fastpath.media import job
-from sglang_vl_fastpath.media.admission import Admission, Lane, Release, held_bytes, memory_limit
+from sglang_vl_fastpath.media.admission import Admission, Lane, Release, held_bytes
+from sglang_vl_fastpath.media.memory import memory_limit
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.clips import is_reader, on_gpu
+from sglang_vl_fastpath.patches.decoded import is_reader
+from sglang_vl_fastpath.patches.fixes.call import CALL
+from sglang_vl_fastpath.patches.frontend.clips import on_gpu
 from sglang_vl_fastpath.patches.reporting.figures import ADMISSION_WAIT
 
 _T = TypeVar("_T")
@@ -45,10 +47,6 @@ class Workers:
         self._host = Admission(memory_limit() // _SHARE_OF_MEMORY // processes)
         # On a GPU a further clip would only wait for a worker, in the scheduler's memory.
         self._gpu = Lane(owner.mm_processor_worker_num)
-        if not traits["media_thread_pools"]:  # so that the job reaches SGLang's threads
-            _pass_the_context(owner.io_executor, "submit")
-            if owner.mm_processor_executor:
-                _pass_the_context(owner.mm_processor_executor, "run")
 
     async def admit(self, videos: list[object]) -> Release:
         readers = [video for video in videos if is_reader(video)]  # other frames are in memory already
@@ -72,7 +70,7 @@ class Workers:
         if type(processor).__name__ == "Qwen2VLVideoProcessor":  # its own limit is for one frame
             most = 2 * config.get("total_pixels", _USUAL_QWEN2_TOTAL_PIXELS)
         if (
-            (call := job.current().call)
+            (call := CALL.get())
             and call.is_for("Qwen3VLProcessor")
             and call.patch.sibling("qwen3_video_size")
         ):
@@ -95,9 +93,13 @@ def discard(owner: upstream.Processor, result: object) -> None:
                 cast(upstream.IpcPool, owner.cudaipc_mmfeature_pool).cancel_proxy(value)
 
 
-def _pass_the_context(executor: object, method: str) -> None:
-    start = getattr(executor, method)
-    setattr(executor, method, lambda *call, **options: start(copy_context().run, *call, **options))
+@contextlib.contextmanager
+def discarded_on_error(owner: upstream.Processor, output: upstream.Output) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        discard(owner, output)
+        raise
 
 
 def device_of(owner: upstream.Placement) -> str:

@@ -1,5 +1,5 @@
-from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.patches.families import PROCESSORS, QWEN
+from sglang_vl_fastpath.patcher.records import Models, Patch
+from sglang_vl_fastpath.patches.families import PROCESSORS, QWEN, QWEN2_VL, QWEN3_VL
 from sglang_vl_fastpath.patches.naming import adapter
 
 _UTILS = "sglang.srt.models.utils"
@@ -10,7 +10,7 @@ POSITION_PATCHES = (
     Patch(
         "cu_seqlens",
         "exact",
-        "Qwen2-VL, Qwen3-VL in graph mode, GLM-Image",
+        Models("Qwen2-VL, Qwen3-VL in graph mode, GLM-Image", QWEN2_VL.types),
         why="Stock wraps silently at 2^31 patches. The tower layouts use the same function.",
         retire_when="stock sums in int64 and checks the total",
         module=_UTILS,
@@ -31,7 +31,7 @@ POSITION_PATCHES = (
     Patch(
         "qwen3_image_mrope",
         "exact",
-        "Qwen3-VL(-MoE), Qwen3.5",
+        QWEN3_VL,
         why="Stock's shortcut for image-only prompts rebuilds every image's positions.",
         retire_when="stock reuses the positions of equal grids",
         module=QWEN.module,

@@ -1,6 +1,6 @@
 """Hooks that run once a process knows its model. They change no behaviour, so no setting lists them."""
 
-from sglang_vl_fastpath.patcher.records import Patch, module_of
+from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
 from sglang_vl_fastpath.patches.naming import MANAGER, adapter, protocols
 
 
@@ -8,7 +8,7 @@ def _hook(role: str, server: str) -> Patch:
     return Patch(
         f"the {role} process's report",
         "exact",
-        "all",
+        Models("all"),
         why="SGLang tells a plugin neither which model a process serves, nor when it has started.",
         retire_when="stock has a plugin hook for that",
         module=module_of(server),

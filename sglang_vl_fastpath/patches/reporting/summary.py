@@ -3,7 +3,6 @@
 import os
 from functools import partial
 
-import sglang_vl_fastpath
 from sglang_vl_fastpath.patcher import metrics
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.interfaces import load
@@ -12,13 +11,14 @@ from sglang_vl_fastpath.patcher.settings import mode_of, refusal, wants_strict
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.determinism import why_exact
-from sglang_vl_fastpath.patches.families import serves, tower_of
+from sglang_vl_fastpath.patches.engines import VERSION
+from sglang_vl_fastpath.patches.engines import patching as _engine
+from sglang_vl_fastpath.patches.families import tower_of
 from sglang_vl_fastpath.patches.fixes.records import FIX_PATCHES
 from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
 from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
 from sglang_vl_fastpath.patches.scheduler import encode_once
 
-_engine = sglang_vl_fastpath._engine
 _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
 
 
@@ -39,22 +39,23 @@ def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
     is_covered = tower_of(model_type) is not None
     if role == "scheduler" and is_covered and (patch := _engine.applied("encode_once")):
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
-    rows = _for_model(_engine.status(), model_type)
+    everything = _for_model(_engine.status(with_internal=True), model_type)
+    rows = [row for row in everything if not _engine.record(row.name).is_internal]
     bypassed = _bypassed_by_rust(rows) if hosts_rust_server else {}
-    lost = _lost(rows) | bypassed
     # Each process also reads ahead for the others, which may start late or fail without an exit code.
-    is_strict = wants_strict(_engine.setting) and is_covered
-    if is_strict and (anywhere := _lost(_for_model(_engine.forecast(), model_type)) | lost):
-        raise RuntimeError(refusal(anywhere))
+    if wants_strict(_engine.setting) and is_covered:
+        ahead = _for_model(_engine.forecast(with_internal=True), model_type)
+        if anywhere := _lost(ahead) | _lost(everything) | bypassed:
+            raise RuntimeError(refusal(anywhere))
     if bypassed:
         logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
-    lost |= {row.name: patch.idle for row in rows if (patch := _engine.applied(row.name)) and patch.idle}
+    lost = _lost(everything, counts_idle=True) | bypassed
     applied = [row.name for row in rows if row.state == "applied" and row.name not in lost]
     logger.info(
         "%s; %s; version %s; setting %s",
         f"patched {', '.join(applied)}" if applied else "nothing is patched",
         f"the {role} process of {model_type}{'' if is_covered else ', which we do not cover'}",
-        sglang_vl_fastpath.__version__,
+        VERSION,
         _engine.setting or "on",
     )
     if (
@@ -67,25 +68,29 @@ def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
 def _for_model(rows: list[Status], model_type: str) -> list[Status]:
     found: dict[str, Status] = {}
     for row in rows:
-        needs = _engine.record(row.name).needs  # which may be on for another model alone
-        if row.state != "off" and serves(row.models, model_type) and (not needs or found.keys() & needs):
+        record = _engine.record(row.name)
+        has_its_needs = (
+            not record.needs or found.keys() & record.needs
+        )  # they may be on for another model alone
+        if row.state != "off" and record.models.include(model_type) and has_its_needs:
             found[row.name] = row
     return list(found.values())
 
 
-def _lost(rows: list[Status]) -> dict[str, str]:
-    """The patches that are skipped, or in place and bypassed, each with the reason."""
+def _lost(rows: list[Status], counts_idle: bool = False) -> dict[str, str]:
+    """The user's patches that are skipped, or in place and bypassed, each with the reason."""
     lost: dict[str, str] = {}
+    names = {row.name for row in rows}
     for row in rows:  # each comes after those that it needs
-        patch = _engine.applied(row.name)
-        needs = [other.name for other in rows if other.name in _engine.record(row.name).needs]
+        patch, record = _engine.applied(row.name), _engine.record(row.name)
+        record = record._replace(needs=tuple(name for name in record.needs if name in names))
         if row.state == "skipped":
             lost[row.name] = row.reason
-        elif patch and (reason := patch.unused or patch.foreign_hook()):
+        elif patch and (reason := patch.unused or patch.foreign_hook() or (counts_idle and patch.idle)):
             lost[row.name] = reason
-        elif needs and all(name in lost for name in needs):
-            lost[row.name] = f"it needs {' or '.join(needs)}"
-    return lost
+        elif reason := _engine.why_stranded(record, lost):
+            lost[row.name] = reason.removesuffix(", which was skipped")
+    return {name: reason for name, reason in lost.items() if not _engine.record(name).is_internal}
 
 
 def _bypassed_by_rust(rows: list[Status]) -> dict[str, str]:
@@ -98,7 +103,7 @@ def _start_metrics(role: str, rows: list[Status], lost: dict[str, str]) -> None:
     metrics.start()
     mode = mode_of(_engine.setting)
     mode = "exact" if mode == "on" and why_exact() else mode
-    metrics.INFO.set(1, sglang_vl_fastpath.__version__, mode, role)
+    metrics.INFO.set(1, VERSION, mode, role)
     for row in rows:
         if row.state != "pending" or row.name in lost:  # another process runs a pending one
             patch = _engine.applied(row.name)

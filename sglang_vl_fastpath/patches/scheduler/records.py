@@ -1,5 +1,5 @@
-from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.patches.families import ALL_MODELS, TOWERS
+from sglang_vl_fastpath.patcher.records import Models, Patch
+from sglang_vl_fastpath.patches.families import ALL_MODELS, QWEN2_5_VL, QWEN2_VL, TOWERS, together
 from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, protocols
 
 _BATCH = "sglang.srt.model_executor.forward_batch_info"
@@ -34,7 +34,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "decode_mrope",
         "exact",
-        "all with M-RoPE",
+        Models("all with M-RoPE"),
         why="Each decode step indexes a tensor for each request, and launches for each without media.",
         retire_when="stock keeps a batch's position offsets in one tensor",
         module=_BATCH,
@@ -48,7 +48,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "pad_tokens",
         "exact",
-        "all that mark media with one placeholder token",
+        Models("all that mark media with one placeholder token"),
         why="Stock builds a Python list and then a tensor for each span of placeholders.",
         retire_when="stock writes the pad values without a Python list",
         module=_PADDING,
@@ -62,7 +62,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "warm_up",
         "exact",
-        "Qwen2-VL, Qwen2.5-VL, and any tower with SGLang's compiled rotary embedding",
+        together(QWEN2_VL, QWEN2_5_VL, Models("and any tower with SGLang's compiled rotary embedding", ())),
         why="The warm-up image has as many patches as the tower has heads, so the next compiles again.",
         retire_when="stock warms the tower up with a size that equals none of its own",
         module=_ROTARY,

@@ -16,7 +16,10 @@ ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "gfx942")
 class TestTritonKernels(TestCase):
     def test_in_the_interpreter(self):
         done = run_python(
-            "-m", "sglang_vl_fastpath.commands.triton_check", setting="off", env={"TRITON_INTERPRET": "1"}
+            "-m",
+            "sglang_vl_fastpath.commands.verify.triton_check",
+            setting="off",
+            env={"TRITON_INTERPRET": "1"},
         )
         self.assertEqual(done.returncode, 0, done.stderr)
 
@@ -52,7 +55,7 @@ class TestTritonKernels(TestCase):
 
     @needs_gpu
     def test_on_a_gpu(self):
-        from sglang_vl_fastpath.commands.triton_check import check
+        from sglang_vl_fastpath.commands.verify.triton_check import check
 
         check("cuda")
 

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from sglang_vl_fastpath.media.cache.entries import Entry, Part
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.cache.plan import Plan, current
+from sglang_vl_fastpath.patches.frontend.cache.plan import PLAN, Plan
 from sglang_vl_fastpath.patches.frontend.grid_limit import check_total
 
 _GRID = "image_grid_thw"
@@ -18,14 +19,14 @@ _GRID = "image_grid_thw"
 
 def snapshot(site: Site, self: upstream.Artifacts, source: object, modality: object) -> object:
     """Stock gets the bytes that were looked up, and does not read them again."""
-    plan = current()
+    plan = PLAN.get()
     return plan.snapshots[id(source)] if plan and plan.snapshots else site.original(self, source, modality)
 
 
 async def prepare(
     site: Site, self: upstream.Artifacts, media_data: Sequence[object], *args: object, **options: Any
 ) -> object:
-    if (plan := current()) is None or args or options.keys() - {"content_hashes"}:
+    if (plan := PLAN.get()) is None or args or options.keys() - {"content_hashes"}:
         return await site.original(self, media_data, *args, **options)
     site.patch.ran()
     reads = (
@@ -39,7 +40,8 @@ async def prepare(
     names = [self._artifact_key(digest, one) for digest, one in zip(digests, media_data)]
     keys = [plan.visit.key(name) for name in names]
     if new := await plan.visit.look_up(keys):
-        made = await site.original(self, [media_data[keys.index(key)] for key in new])
+        given = dict(zip(keys, media_data))
+        made = await site.original(self, [given[key] for key in new])
         await _keep(plan, dict(zip(new, made)))
     entries = [plan.visit.found[key] for key in keys]
     if site.patch.sibling("grid_limit"):
@@ -63,7 +65,7 @@ async def _keep(plan: Plan, artifacts: dict[str, upstream.Artifact]) -> None:
             kept[key] = entry
 
     def write() -> list[Entry]:
-        return [plan.keep(entry._replace(feature=entry.feature.cpu())) for entry in kept.values()]
+        return [plan.keep(replace(entry, feature=entry.feature.cpu())) for entry in kept.values()]
 
     for key, entry in zip(kept, await asyncio.to_thread(write) if kept else ()):
         plan.visit.found[key] = entry

@@ -1,16 +1,17 @@
-"""Makes a processor's cache, empties it when SGLang empties its own, and removes it with the server."""
+"""Makes a processor's cache, empties it on `/flush_cache`, and removes it with the server."""
 
+import asyncio
 import os
 import shutil
 import sys
 import weakref
 from typing import cast
 
-from sglang_vl_fastpath.media.admission import memory_limit
 from sglang_vl_fastpath.media.cache import folders
 from sglang_vl_fastpath.media.cache.budget import budget
 from sglang_vl_fastpath.media.cache.store import Store
 from sglang_vl_fastpath.media.cache.visit import Cache
+from sglang_vl_fastpath.media.memory import memory_limit
 from sglang_vl_fastpath.media.shared_memory import SHM
 from sglang_vl_fastpath.patcher import metrics
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
@@ -52,11 +53,13 @@ def _uncovered(owner: upstream.Caching) -> str | None:
     return None
 
 
-def clear(site: Site, self: upstream.Caching) -> None:
-    site.original(self)
-    if cache := cache_of(self):
-        cache.clear()
+async def flush(site: Site, self: upstream.Flushing, *args: object, **kwargs: object) -> object:
+    """A weight update empties SGLang's own media cache too. Ours stays: pixels do not depend on weights."""
+    result = await site.original(self, *args, **kwargs)
+    if result.success and (cache := cache_of(self.mm_processor)):
+        await asyncio.to_thread(cache.clear)  # giving back 4 GiB takes most of a second
         report(cache)
+    return result
 
 
 def report(cache: Cache) -> None:
@@ -71,7 +74,7 @@ def report(cache: Cache) -> None:
 
 
 def shutdown(site: Site, self: upstream.Caching) -> None:
-    if cache := vars(self).pop(_CACHE, None):  # first, or stock would clear the other workers' too
+    if cache := vars(self).pop(_CACHE, None):
         caches.discard(cache)
         cache.store.close()
     site.original(self)

@@ -4,120 +4,146 @@ Both times it is stock's own code, so that its permissions, limits and error mes
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote, urlparse
 
-import torch
-
 from sglang_vl_fastpath.media import job
-from sglang_vl_fastpath.media.cache.sources import Source, identify
+from sglang_vl_fastpath.media.cache.sources import Snapshot, Source, identify
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.cache.plan import KINDS, Loading, Plan, Slot, current
-from sglang_vl_fastpath.patches.frontend.grid_limit import check_total
+from sglang_vl_fastpath.patches.decoded import size_of
+from sglang_vl_fastpath.patches.frontend.cache.plan import KINDS, PLAN, Loading, Name, Plan, Slot
 from sglang_vl_fastpath.patches.frontend.workers import device_of
 
-Media = dict[str, list[object]]  # as the request gives it, by kind
+Options = dict[str, Any]  # the loader's arguments
+Loader = Callable[[], Awaitable[upstream.Loaded]]
 
 
-def load_image(site: Site, image_file: object, *args: object, **kwargs: object) -> object:
-    def read(url: str | bytes) -> bytes:
+def covered(
+    patch: AppliedPatch, owner: upstream.Caching, args: Sequence[object], options: Options
+) -> Plan | None:
+    """The request's plan, if the cache can serve it. This decodes a prompt of ids in `options`."""
+    media = _media(options)
+    if (plan := PLAN.get()) is None or args or options.get("audio_data") or not any(media.values()):
+        return None
+    if isinstance(options["prompt"], list):
+        options["prompt"] = owner._tokenizer.decode(options["prompt"])
+    pads = {kind: options["prompt"].count(getattr(owner._processor, f"{kind}_token")) for kind in KINDS}
+    if not all(isinstance(_url(one), str | bytes) for some in media.values() for one in some):
+        patch.step_aside("the media is decoded or preprocessed already")
+    elif any(pads[kind] != len(media[kind]) for kind in KINDS):
+        patch.step_aside("the prompt does not have one pad token for each image and video")
+    else:
+        patch.ran()
+        return plan
+    return None
+
+
+async def read(plan: Plan, loader: Loader) -> upstream.Loaded:
+    plan.loading = Loading()
+    return await loader()
+
+
+async def look_up(plan: Plan, owner: upstream.Caching, options: Options) -> None:
+    assert plan.loading
+    # SGLang's own cache may keep this model's images, and nothing is to be kept twice.
+    has_its_own = getattr(owner, "artifact_modality", None) and owner.mm_preprocess_cache.enabled
+    keyed: dict[str, list[tuple[str, Source]]] = {}
+    for kind, media in _media(options).items():
+        shared, keyed[kind] = _shared(owner, plan.request, kind), []
+        for one, given in zip(media, getattr(plan.request, f"{kind}_data") or (), strict=True):
+            source = plan.loading.sources[kind, id(one)]
+            digest = None if kind == "image" and has_its_own else source.digest
+            keyed[kind].append((key := plan.visit.key(digest, kind, _options(given), shared), source))
+            if digest is None:
+                plan.passing.add(key)
+    new = set(await plan.visit.look_up([key for some in keyed.values() for key, _ in some]))
+    for kind, some in keyed.items():
+        plan.slots[kind] = []
+        for key, source in some:
+            plan.slots[kind].append(Slot(key, source, key in new))
+            new.discard(key)
+    plan.check_size()  # what is known costs a client nothing to name a thousand times
+
+
+async def decode_the_new(
+    plan: Plan, options: Options, loader: Loader, loaded: upstream.Loaded
+) -> upstream.Loaded:
+    assert plan.loading
+    wanted: dict[Name, list[Slot]] = {}
+    plan.loading.to_decode = wanted
+    for kind, media in _media(options).items():
+        for one, slot in zip(media, plan.slots[kind]):
+            if slot.is_new:
+                wanted.setdefault((kind, id(one)), []).append(slot)
+    if wanted:
+        loaded = await loader()
+    for kind, media in (("image", loaded.images), ("video", loaded.videos)):
+        _stand_in_for_the_known(plan, kind, media, _media(options)[kind])
+    return loaded
+
+
+def image(site: Site, given: object, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, Any]:
+    def fetch(url: str | bytes) -> bytes:
         is_file_url = isinstance(url, str) and url.startswith("file://")
         return site.owner.get_image_bytes(unquote(urlparse(url).path) if is_file_url else url)
 
-    loaded = _load(site, "image", image_file, read, lambda source: site.original(source, *args, **kwargs))
+    loaded = _load("image", given, fetch, lambda source: site.original(source, *args, **kwargs))
     return (loaded, None) if job.is_stand_in(loaded) else loaded
 
 
-def load_video(site: Site, video_file: object, *args: object, **kwargs: object) -> object:
-    read = site.owner._normalize_video_input
-    return _load(site, "video", video_file, read, lambda source: site.original(source, *args, **kwargs))
+def video(site: Site, video_file: object, *args: object, **kwargs: object) -> object:
+    fetch = site.owner._normalize_video_input
+    return _load("video", video_file, fetch, lambda source: site.original(source, *args, **kwargs))
 
 
 def _load(
-    site: Site,
-    kind: str,
-    given: object,
-    read: Callable[[Any], bytes | str],
-    decode: Callable[[object], object],
-) -> object:
-    if not (plan := current()) or not (loading := plan.loading):
+    kind: str, given: object, fetch: Callable[[Any], bytes | str], decode: Callable[[object], Any]
+) -> Any:
+    """One item in one of the two runs, in one of SGLang's loader threads."""
+    if not (plan := PLAN.get()) or not (loading := plan.loading):
         return decode(given)
     name = kind, id(given)
     if loading.to_decode is None:
-        loading.sources[name] = identify(read(_url(given)))
-    elif name in loading.to_decode:
-        content = loading.sources[name].content
-        if isinstance(content, str):
-            return decode(given)
-        is_counted = site.patch.traits["budgets_media_bytes"]  # they were, when they were read
-        with (
-            load(upstream.MediaBudget).decoding_admitted_media(content)
-            if is_counted
-            else contextlib.nullcontext()
-        ):
-            return decode(content)
-    return job.stand_in()
+        loading.note(name, identify(fetch(_url(given))))
+    elif slot := loading.next_to_decode(name):
+        # The request's budget of bytes has paid for this item in the first run.
+        is_counted = plan.patch.traits["budgets_media_bytes"]
+        with load(upstream.MediaBudget).media_budget() if is_counted else contextlib.nullcontext():
+            return _decode(plan, slot, decode, partial(decode, given))
+    return loading.stand_in
 
 
-async def fast_load_mm_data(site: Site, self: upstream.Caching, *args: object, **options: Any) -> object:
-    """SGLang takes this way when the prompt has a mark for each image and video."""
-    plan = current()
-    media = {kind: options.get(f"{kind}_data") or [] for kind in KINDS}
-    if plan is None or args or options.get("audio_data") or not any(media.values()):
-        return await site.original(self, *args, **options)
-    if isinstance(options["prompt"], list):
-        options["prompt"] = self._tokenizer.decode(options["prompt"])
-    if reason := _uncovered(self, options["prompt"], media):
-        site.patch.step_aside(reason)
-        return await site.original(self, **options)
-    site.patch.ran()
-    plan.loading = loading = Loading()
-    loaded: upstream.Loaded = await site.original(self, **options)
-    await _look_up(plan, self, {k: [loading.sources[k, id(one)] for one in media[k]] for k in KINDS})
-    loading.to_decode = {
-        (k, id(one)) for k in KINDS for one, slot in zip(media[k], plan.slots[k]) if slot.is_new
-    }
-    if loading.to_decode:
-        loaded = await site.original(self, **options)
-    _stand_in_for_the_known(plan, loaded)
-    return loaded
+def _decode(plan: Plan, slot: Slot, decode: Callable[[object], Any], as_stock: Callable[[], Any]) -> Any:
+    """Decode the very bytes that were digested. Otherwise the result is for this request alone."""
+    source = slot.source
+    if source.path is None:
+        return decode(source.content)
+    try:
+        if source.content is not None:
+            return decode(source.content)
+        if snapshot := Snapshot.of(source):
+            reader = decode(snapshot.path)
+            reader.fastpath_snapshot = snapshot  # which lasts while the reader or a copy of it does
+            return reader
+    except OSError as error:
+        plan.patch.step_aside(f"a large video file cannot be copied ({error.strerror})")
+    except ValueError:
+        pass  # FFmpeg may need the file's name to tell its format. Otherwise stock says what is wrong
+    plan.passing.add(slot.key)
+    return as_stock()
+
+
+def _media(options: Options) -> dict[str, list[object]]:
+    return {kind: options.get(f"{kind}_data") or [] for kind in KINDS}
 
 
 def _url(given: object) -> object:
     return getattr(given, "url", given)
-
-
-def _uncovered(owner: upstream.Caching, prompt: str, media: Media) -> str | None:
-    if not all(isinstance(_url(one), str | bytes) for some in media.values() for one in some):
-        return "the media is decoded or preprocessed already"
-    if any(prompt.count(getattr(owner._processor, f"{kind}_token")) != len(media[kind]) for kind in KINDS):
-        return "the prompt does not have one pad token for each image and video"
-    return None
-
-
-async def _look_up(plan: Plan, owner: upstream.Caching, sources: dict[str, list[Source]]) -> None:
-    if getattr(owner, "artifact_modality", None) and owner.mm_preprocess_cache.enabled:
-        # SGLang's own cache keeps this model's images, and nothing is to be kept twice.
-        sources["image"] = [source._replace(digest=None) for source in sources["image"]]
-    keys = {
-        kind: [
-            plan.visit.key(source.digest, kind, _options(given), _shared(owner, plan.request, kind))
-            for source, given in zip(sources[kind], getattr(plan.request, f"{kind}_data") or (), strict=True)
-        ]
-        for kind in KINDS
-    }
-    new = set(await plan.visit.look_up([*keys["image"], *keys["video"]], slow=keys["video"]))
-    for kind in KINDS:
-        plan.slots[kind] = []
-        for key, source in zip(keys[kind], sources[kind]):
-            plan.slots[kind].append(Slot(key, source, key in new))
-            new.discard(key)
-    if plan.patch.sibling("grid_limit"):  # what is known costs a client nothing to name a thousand times
-        found = plan.visit.found
-        check_total(sum(found[key].part(key).rows for some in keys.values() for key in some if key in found))
 
 
 def _options(given: object) -> object:
@@ -133,18 +159,19 @@ def _shared(owner: upstream.Caching, request: upstream.Request, kind: str) -> ob
     return [_options(video) for video in videos] if has_a_budget else None
 
 
-def _stand_in_for_the_known(plan: Plan, loaded: upstream.Loaded) -> None:
+def _stand_in_for_the_known(plan: Plan, kind: str, media: list[object], given: list[object]) -> None:
     """Stock reads the size of each image, to count its tokens."""
+    # Where a request names one object several times, any of its threads may have been the one to decode it.
+    decoded: dict[int, list[object]] = {}
+    for one, result in zip(given, media or ()):
+        if not job.is_stand_in(result):
+            decoded.setdefault(id(one), []).append(result)
     sizes = {}
-    for kind, media in (("image", loaded.images), ("video", loaded.videos)):
-        for place, (key, _, is_new) in enumerate(plan.slots[kind]):
-            if is_new:
-                sizes[key] = size_of(media[place]) if kind == "image" else ()
-            else:
-                media[place] = job.stand_in(
-                    *(sizes[key] if key in sizes else plan.visit.found[key].part(key).size)
-                )
-
-
-def size_of(image: Any) -> tuple[int, ...]:
-    return tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else (image.height, image.width)
+    for place, (key, _, is_new) in enumerate(plan.slots[kind]):
+        if is_new:
+            media[place] = decoded[id(given[place])].pop()
+            sizes[key] = size_of(media[place]) if kind == "image" else ()
+        else:
+            media[place] = job.stand_in(
+                *(sizes[key] if key in sizes else plan.visit.found[key].part(key).size)
+            )

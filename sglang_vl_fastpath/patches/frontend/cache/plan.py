@@ -1,7 +1,9 @@
-"""What the cache's adapters tell each other about one request."""
+"""What the cache's steps tell each other about one request."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import torch
 
 from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.cache.entries import Entry
@@ -9,8 +11,13 @@ from sglang_vl_fastpath.media.cache.sources import Source
 from sglang_vl_fastpath.media.cache.visit import Visit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend.grid_limit import check_total
 
 KINDS = ("image", "video")
+Name = tuple[str, int]  # of what the loader is given: its kind, and the object's id
+
+# Tokenising this much takes about a millisecond. Each item's marks count for nothing.
+_SHORT_TEXT, _MARKS = 1000, 100
 
 
 class Slot(NamedTuple):
@@ -32,10 +39,25 @@ class Unfinished(NamedTuple):
 
 @dataclass
 class Loading:
-    """Tells the loader's threads which of its two runs this is. Media goes by kind and object id."""
+    """Tells the loader's threads which of its two runs this is."""
 
-    sources: dict[tuple[str, int], Source] = field(default_factory=dict)
-    to_decode: set[tuple[str, int]] | None = None  # None in the first run
+    sources: dict[Name, Source] = field(default_factory=dict)
+    to_decode: dict[Name, list[Slot]] | None = None  # None in the first run
+    stand_in: torch.Tensor = field(default_factory=job.stand_in)
+    _contents: dict[str, bytes | None] = field(default_factory=dict)
+
+    def note(self, name: Name, source: Source) -> None:
+        """Equal bytes are held once, however often the request names them."""
+        if source.digest and source.content is not None:
+            source = source._replace(content=self._contents.setdefault(source.digest, source.content))
+        self.sources[name] = source
+
+    def next_to_decode(self, name: Name) -> Slot | None:
+        assert self.to_decode is not None
+        try:
+            return self.to_decode[name].pop()  # in one step, since several threads may ask for this name
+        except LookupError:
+            return None
 
 
 @dataclass
@@ -46,16 +68,23 @@ class Plan:
     loading: Loading | None = None
     snapshots: dict[int, Any] = field(default_factory=dict)  # stock's, by the id of the request's object
     slots: dict[str, list[Slot]] = field(default_factory=dict)  # by kind; empty if stock prepares it all
+    passing: set[str] = field(default_factory=set)  # the keys whose media is neither kept nor shared
     unfinished: list[Unfinished] = field(default_factory=list)
 
     @property
     def has_new_media(self) -> bool:
         return any(slot.is_new for slots in self.slots.values() for slot in slots)
 
-    def may_keep(self, keys: tuple[str, ...]) -> bool:
-        """A file may have changed between its digest and its last frame."""
-        slots = (slot for slots in self.slots.values() for slot in slots)
-        return all(slot.source.still_holds() for slot in slots if slot.is_new and slot.key in keys)
+    @property
+    def has_little_to_do(self) -> bool:
+        items = sum(map(len, self.slots.values()))
+        return not self.has_new_media and self.visit.text_length <= _SHORT_TEXT + _MARKS * items
+
+    def check_size(self) -> None:
+        """Of the items that are known so far, before anything is allocated for each time they are named."""
+        if self.patch.sibling("grid_limit"):
+            keys, found = (slot.key for slots in self.slots.values() for slot in slots), self.visit.found
+            check_total(sum(found[key].part(key).rows for key in keys if key in found))
 
     def keep(self, entry: Entry) -> Entry:
         try:
@@ -69,10 +98,9 @@ class Plan:
         return size <= self.visit.cache.store.budget and self.visit.cache.was_seen_before(keys)
 
 
-def current() -> Plan | None:
-    return job.current().plan
+PLAN = job.Scoped[Plan | None]("fastpath_plan", None)
 
 
 def in_force() -> Plan | None:
     """The plan, once the request's media has been looked up."""
-    return plan if (plan := current()) and plan.slots else None
+    return plan if (plan := PLAN.get()) and plan.slots else None

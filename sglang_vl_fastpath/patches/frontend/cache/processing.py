@@ -13,18 +13,11 @@ from sglang_vl_fastpath.media import placeholders
 from sglang_vl_fastpath.media.cache.entries import Entry, Part
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.cache.loading import size_of
+from sglang_vl_fastpath.patches.decoded import size_of
 from sglang_vl_fastpath.patches.frontend.cache.plan import KINDS, Plan, in_force
 
 _FEATURES = {"image": "pixel_values", "video": "pixel_values_videos"}
 _DATA = {"image": ("image_grid_thw",), "video": ("video_grid_thw", "second_per_grid_ts")}
-
-
-async def combine(site: Site, self: upstream.Caching, *args: object, **kwargs: object) -> object:
-    """With nothing new there is only text to tokenise, which must not queue behind others' videos."""
-    if (plan := in_force()) and not plan.has_new_media:
-        return self.process_and_combine_mm_data(*args, **kwargs)
-    return await site.original(self, *args, **kwargs)
 
 
 def process_mm_data(site: Site, self: upstream.Caching, *args: object, **options: Any) -> object:
@@ -33,6 +26,7 @@ def process_mm_data(site: Site, self: upstream.Caching, *args: object, **options
     processor, prompt = options.get("processor") or self._processor, options["input_text"]
     if plan.has_new_media:
         _prepare_the_new(site, self, plan, processor, options)
+        plan.check_size()
     parts = {k: [plan.visit.found[slot.key].part(slot.key) for slot in plan.slots[k]] for k in KINDS}
     ids = _ids(self, processor, prompt, parts, options)
     result = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}

@@ -32,17 +32,15 @@ MEDIA_CACHE = Patch(
     retire_when="stock keeps prepared images and video by default, and sends them without a copy",
     module=MANAGER,
     replaces={
-        LOAD_IMAGE: _here("loading:load_image"),
-        LOAD_VIDEO: _here("loading:load_video"),
+        LOAD_VIDEO: _here("loading:video"),
         f"{BASE_PROCESSOR}.process_mm_data": _here("processing:process_mm_data"),
-        f"{BASE_PROCESSOR}.process_and_combine_mm_data_async": _here("processing:combine"),
         f"{_MIXIN}.prepare_media_artifacts_without_cache": _here("artifacts:prepare"),
         f"{TRANSPORT}:_wrap_tensor_or_list": _here("sending:wrap"),
     },
     wraps={
-        f"{BASE_PROCESSOR}.fast_load_mm_data": _here("loading:fast_load_mm_data"),
-        f"{BASE_PROCESSOR}._prepare_mm_items_for_transport": _here("request:for_transport"),
-        f"{BASE_PROCESSOR}.clear_preprocess_cache": _here("lifetime:clear"),
+        f"{BASE_PROCESSOR}.fast_load_mm_data": adapter("frontend.pipeline:load_each"),
+        f"{BASE_PROCESSOR}._prepare_mm_items_for_transport": _here("keeping:for_transport"),
+        f"{MANAGER}:TokenizerManager.flush_cache": _here("lifetime:flush"),
         f"{BASE_PROCESSOR}.shutdown": _here("lifetime:shutdown"),
         f"{_MIXIN}.snapshot_media_source": _here("artifacts:snapshot"),
         f"{MANAGER}:kill_process_tree": _here("lifetime:kill_process_tree"),
@@ -54,6 +52,8 @@ MEDIA_CACHE = Patch(
         "ProcessorMixin.get_text_with_replacements",
     ),
     relies_on=(
+        LOAD_IMAGE,
+        f"{BASE_PROCESSOR}.process_and_combine_mm_data_async",
         # All that sees a stand-in, or an item without its features
         *_of_base("load_mm_data", "process_and_combine_mm_data", "_process_and_collect_mm_items"),
         *_of_base(
@@ -73,10 +73,11 @@ MEDIA_CACHE = Patch(
     ),
     reads=protocols(
         *("Caching", "Artifacts", "Identities", "Stopping", "Loaded", "Request", "Item"),
-        *("Context", "Environment", "Flags"),
+        *("Flushing", "Items", "CudaIpc", "IpcPool", "Context", "Environment", "Flags"),
     ),
     traits={"budgets_media_bytes": protocols("MediaBudget")},
-    needs=tuple(f"{family.prefix}_media" for family in PROCESSORS),
+    needs=tuple(f"{family.prefix}_pipeline" for family in PROCESSORS),
+    also_needs="image_loading",
     uses=("grid_limit",),
     why_off=why_off,
 )

@@ -1,1 +1,1 @@
-"""The adapters of `qwen_checks` and `glm_checks`: a 400 where stock breaks, and the way in for the fixes."""
+"""`qwen_checks` and `glm_checks`: a 400 where stock answers 500, hangs or stops."""

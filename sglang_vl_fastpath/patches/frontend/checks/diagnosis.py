@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.frontend.checks.items import grid_fault
 
 _VIDEO_DECODERS = (

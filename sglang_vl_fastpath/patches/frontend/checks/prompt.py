@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.frontend.checks.call import Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 _USUAL_NEW_TOKENS = 128  # SGLang's default
 

@@ -1,44 +1,41 @@
-"""Around a whole request: opens its visit to the cache, and puts the features into its items at the end."""
+"""Opens a request's visit to the cache, and puts the features into its items at the end."""
 
 import asyncio
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator, Sized
+from dataclasses import replace
 from itertools import islice
 from typing import cast
 
-from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.cache.entries import Entry, rows_of
 from sglang_vl_fastpath.media.cache.visit import Visit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of, report
-from sglang_vl_fastpath.patches.frontend.cache.plan import Plan, Unfinished, in_force
-from sglang_vl_fastpath.patches.frontend.workers import discard
+from sglang_vl_fastpath.patches.frontend.cache.plan import PLAN, Plan, Unfinished, in_force
 
 _IDENTITY = ("hash", "identity", "pad_value", "pad_values")  # SGLang 0.5.22 has only two of them
+_CHARACTERS_A_TOKEN = 4
 
 
-async def with_cache(
-    patch: AppliedPatch | None,
-    owner: upstream.Processor,
-    request: upstream.Request,
-    prepare: Callable[[], Awaitable[upstream.Output]],
-) -> upstream.Output:
+@contextlib.contextmanager
+def visit(
+    patch: AppliedPatch | None, owner: upstream.Processor, request: upstream.Request, prompt: object
+) -> Iterator[Plan | None]:
     if patch is None or (cache := cache_of(owner)) is None:
-        return await prepare()
-    plan = Plan(patch, Visit(cache, _scope(patch, cast(upstream.Caching, owner), request)), request)
-    with job.continued(plan=plan), contextlib.ExitStack() as ending:
-        ending.callback(report, cache)
-        ending.callback(plan.visit.close)
-        output = await prepare()
-        try:
-            await _finish(plan)
-        except BaseException:
-            discard(owner, output)
-            raise
-        return output
+        yield None
+        return
+    scope = _scope(patch, cast(upstream.Caching, owner), request)
+    length = len(prompt) if isinstance(prompt, str) else _CHARACTERS_A_TOKEN * len(cast(Sized, prompt or ()))
+    plan = Plan(patch, Visit(cache, scope, length), request)
+    try:
+        with PLAN.holding(plan):
+            yield plan
+    finally:
+        plan.visit.close()
+        report(cache)
 
 
 def _scope(patch: AppliedPatch, owner: upstream.Caching, request: upstream.Request) -> object:
@@ -70,13 +67,15 @@ def for_transport(site: Site, self: upstream.Caching, mm_items: list[upstream.It
             entry = _identified(
                 plan, twin, keys
             )  # on the card, as stock does: SGLang 0.5 has another hash there
-            entry = entry._replace(feature=entry.feature.cpu())
+            entry = replace(entry, feature=entry.feature.cpu())
         plan.unfinished.append(Unfinished(item, twin, keys, entry))
     site.original(self, staying)
     return mm_items
 
 
-async def _finish(plan: Plan) -> None:
+async def finish(plan: Plan | None) -> None:
+    if plan is None:
+        return
     new = []
     for unfinished in plan.unfinished:
         if entry := plan.visit.whole(unfinished.keys):
@@ -95,7 +94,7 @@ def _make(plan: Plan, items: list[Unfinished]) -> list[Entry]:
     for item, twin, keys, from_the_card in items:
         if keys not in made:
             made[keys] = from_the_card or _identified(plan, twin, keys)
-            if plan.may_keep(keys):
+            if plan.passing.isdisjoint(keys):
                 made[keys] = plan.keep(made[keys])
                 shared.append(made[keys])
         _complete(item, made[keys])

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.commands.patched import Patched
+from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.commands import tower_checks
-from sglang_vl_fastpath.commands.patched import Patched
+from sglang_vl_fastpath.commands.verify import tower_checks
+from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.environment import has_gpu
@@ -204,7 +204,7 @@ def interpreted_triton(patched: Patched) -> None:
     if patched.selects("triton") and not has_gpu():
         import triton  # noqa: F401 (its absence is no mismatch)
 
-        command = [sys.executable, "-m", "sglang_vl_fastpath.commands.triton_check"]
+        command = [sys.executable, "-m", "sglang_vl_fastpath.commands.verify.triton_check"]
         done = subprocess.run(
             command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
         )

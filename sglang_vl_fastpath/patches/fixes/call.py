@@ -15,6 +15,7 @@ class Call:
     owner: Any  # SGLang's processor
     prompt: str | list[int]
     media: dict[str, list[Any]]  # the images and the videos
+    is_checked: bool  # whether the family's `_checks` patch is on
     options: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each, from `request_options`
     video_metadata: list[Any] = field(default_factory=list)  # of each video that has been sampled so far
     expected_runs: list[int] | None = None  # of pad tokens, from `expanded_ids`
@@ -57,5 +58,4 @@ class Call:
         self.owner.mm_preprocess_cache = SimpleNamespace(enabled=False)
 
 
-def current() -> Call | None:
-    return job.current().call
+CALL = job.Scoped[Call | None]("fastpath_call", None)

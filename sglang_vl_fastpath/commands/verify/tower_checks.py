@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.commands.patched import Patched
+from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.layers.graphs import SIZES
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding

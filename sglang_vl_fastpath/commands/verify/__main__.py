@@ -12,9 +12,9 @@ from collections.abc import Callable
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.commands.checks import CHECKS
-from sglang_vl_fastpath.commands.fix_checks import FIX_CHECKS
-from sglang_vl_fastpath.commands.patched import Patched
+from sglang_vl_fastpath.commands.verify.checks import CHECKS
+from sglang_vl_fastpath.commands.verify.fix_checks import FIX_CHECKS
+from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu

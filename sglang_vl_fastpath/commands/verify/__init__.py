@@ -1,0 +1,1 @@
+"""`verify`: the comparisons of each patch with stock, on this machine."""

@@ -1,0 +1,61 @@
+"""Which of a worker's entries goes next. Those that have come again outlast any number that came once."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import cachetools
+
+_PROVEN_SHARE = 0.8  # of the budget at most, so that new media has room in which to come again
+
+
+class Files(NamedTuple):
+    paths: list[Path]  # the segment, its note, and the note's names
+    size: int
+
+
+def _queue() -> "cachetools.LRUCache[str, Files]":
+    return cachetools.LRUCache(math.inf, lambda files: files.size)
+
+
+class Entries:
+    """By the names of their segments. Leaves the evicted files to be removed outside the caller's lock."""
+
+    def __init__(self, budget: int, was_hit_elsewhere: Callable[[Files], bool]) -> None:
+        self._budget, self._was_hit_elsewhere = budget, was_hit_elsewhere
+        self._fresh, self._proven = _queue(), _queue()
+        self.evicted: list[Files] = []
+
+    def __contains__(self, segment: str) -> bool:
+        return segment in self._fresh or segment in self._proven
+
+    @property
+    def size(self) -> int:
+        return int(self._fresh.currsize + self._proven.currsize)
+
+    def add(self, segment: str, files: Files, is_proven: bool) -> None:
+        while self.size + files.size > self._budget:
+            self.evict()
+        self._fresh[segment] = files
+        if is_proven:
+            self.hit(segment)
+
+    def hit(self, segment: str) -> None:
+        if files := self.forget(segment):
+            self._prove(segment, files)
+
+    def forget(self, segment: str) -> Files | None:
+        return self._fresh.pop(segment, None) or self._proven.pop(segment, None)
+
+    def evict(self) -> None:
+        for chances in reversed(range(len(self._fresh) + len(self._proven) + 1)):
+            segment, files = (self._fresh or self._proven).popitem()
+            if not (chances and self._was_hit_elsewhere(files)):
+                return self.evicted.append(files)
+            self._prove(segment, files)
+
+    def _prove(self, segment: str, files: Files) -> None:
+        self._proven[segment] = files
+        while self._proven.currsize > _PROVEN_SHARE * self._budget and len(self._proven) > 1:
+            self._fresh.update([self._proven.popitem()])

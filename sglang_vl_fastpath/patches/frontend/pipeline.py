@@ -1,0 +1,118 @@
+"""A request's path through the HTTP process, from top to bottom.
+
+    check, correct, read, look up, admit, decode, resize, keep, send
+
+SGLang's own code leads the request. Each function here is our one wrapper around one of its steps, and runs
+the stages that are switched on. `site.patch.sibling(name)` is None for a stage that is off. Resizing is
+transformers' step, which `pixels.py` takes over. Sending comes after all this, in `cache/sending.py`
+for a kept feature and in `transport.py` for any other.
+"""
+
+import contextlib
+from functools import partial
+from typing import Any, cast
+
+from sglang_vl_fastpath.media import job
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.fixes.call import CALL
+from sglang_vl_fastpath.patches.frontend import corrections, early_hash, event_loop, grid_limit, qwen_video
+from sglang_vl_fastpath.patches.frontend.cache import keeping, loading, plan
+from sglang_vl_fastpath.patches.frontend.checks import around
+from sglang_vl_fastpath.patches.frontend.workers import discarded_on_error
+
+
+async def request(site: Site, self: upstream.Processor, *args: object, **kwargs: Any) -> object:
+    """Around all of the steps below."""
+    if (asked := cast(upstream.Request | None, kwargs.get("request_obj"))) is None:
+        return await site.original(self, *args, **kwargs)
+    call = corrections.begin(_own(site, "corrections"), self, args, kwargs)
+    with CALL.holding(call), around.naming_the_cause(call):
+        if call:
+            around.check_request(call)  # check
+            kwargs = corrections.of_the_request(call, kwargs)  # correct
+        work = partial(_prepare, site, call.owner if call else self, args, kwargs)
+        output = await event_loop.serve(_own(site, "media"), self, asked, work)
+    if call:
+        with discarded_on_error(self, output):
+            around.check_result(call, output, asked)
+            corrections.of_the_result(call, output, asked)
+    return output
+
+
+async def _prepare(
+    site: Site, owner: upstream.Processor, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> upstream.Output:
+    asked = kwargs["request_obj"]
+    with keeping.visit(site.patch.sibling("media_cache"), owner, asked, kwargs.get("input_text")) as visit:
+        output: upstream.Output = await site.original(owner, *args, **kwargs)  # read ... resize
+        with discarded_on_error(owner, output):
+            await keeping.finish(visit)  # keep
+    await early_hash.of_videos(site.patch.sibling("early_hash"), asked, output)
+    return output
+
+
+async def load(site: Site, self: upstream.Loader, *args: object, **kwargs: object) -> object:
+    if limit := site.patch.sibling("grid_limit"):
+        grid_limit.check_own_grids(limit, args, kwargs)
+    loaded: upstream.Loaded = await site.original(self, *args, **kwargs)  # which calls the next two
+    await event_loop.admit(loaded)  # admit: only now, so that a slow download holds no room
+    return loaded
+
+
+async def load_each(site: Site, self: upstream.Caching, *args: object, **options: Any) -> object:
+    """SGLang takes this way when the prompt has a mark for each item. Only then can the cache serve."""
+    if not (visit := loading.covered(site.patch, self, args, options)):
+        return await site.original(self, *args, **options)
+    stock = partial(site.original, self, **options)
+    loaded = await loading.read(visit, stock)  # read
+    await loading.look_up(visit, self, options)  # look up
+    return await loading.decode_the_new(visit, options, stock, loaded)  # decode images, and open videos
+
+
+def load_image(site: Site, image_file: object, *args: object, **kwargs: object) -> object:
+    """In one of SGLang's loader threads."""
+    image, size = loading.image(site, image_file, args, kwargs)
+    return corrections.of_an_image(CALL.get(), image), size
+
+
+async def decode_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: Any) -> object:
+    """Qwen's. GLM's code decodes in SGLang's loader threads, where `glm_video.py` takes it over."""
+    call, recipe = None if args else CALL.get(), None
+    if job.is_stand_in(vr):
+        # The cache has it. Without metadata, stock would give the request's other videos different options.
+        video, metadata = cast(object, vr), cast(object, {})
+    else:
+        if call:
+            vr, recipe = await corrections.of_a_video(call, vr, kwargs)
+        video, metadata = await qwen_video.decode(site, vr, recipe, args, kwargs)  # decode
+    if call:
+        call.video_metadata.append(metadata)
+    return video, metadata
+
+
+async def choose_a_thread(site: Site, self: upstream.Processor, *args: object, **kwargs: object) -> object:
+    """Where `combine` runs."""
+    if (visit := plan.in_force()) and visit.has_little_to_do:  # which must not queue behind others' videos
+        return self.process_and_combine_mm_data(*args, **kwargs)
+    if (claim := job.current().admitted) and not claim.workers.combines_on_the_loop:
+        return await claim.run(self.process_and_combine_mm_data, *args, **kwargs)
+    return await site.original(self, *args, **kwargs)
+
+
+def combine(
+    site: Site, self: upstream.Processor, base_output: upstream.Loaded, *args: object, **kwargs: Any
+) -> object:
+    if call := CALL.get():
+        kwargs = corrections.of_the_media(call, base_output, kwargs)
+    with contextlib.suppress(
+        StopIteration
+    ):  # asyncio cannot put it into a future, and the request would hang
+        return site.original(self, base_output, *args, **kwargs)  # resize, and tokenise
+    raise ValueError("The prompt has more image or video placeholders than the request has media.")
+
+
+def _own(site: Site, stage: str) -> AppliedPatch | None:
+    """The stage of this processor's family, such as `qwen_media`."""
+    return site.patch.sibling(site.patch.record.name.replace("pipeline", stage))
