@@ -14,13 +14,15 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
     """The patches that `setting` leaves off, each with the reason."""
     named = [patch for patch in patches if not patch.is_internal]
     mode, switches = parse(setting, [patch.name for patch in named])
+    # `off,+fixes` is how a server with `on,+fixes` goes back to stock.
+    has_fixes = switches.get(FIXES) and (mode != "off" or sum(switches.values()) > 1)
     off = {}
     for patch in named:
         if patch.name in switches:
             if not switches[patch.name]:
                 off[patch.name] = f"switched off with -{patch.name}"
         elif patch.kind == "fix":
-            if not switches.get(FIXES):
+            if not has_fixes:
                 off[patch.name] = f"opt in with +{patch.name} or +{FIXES}"
         elif mode == "off" or (mode == "exact" and patch.kind != "exact"):
             off[patch.name] = f"the mode is {mode}"

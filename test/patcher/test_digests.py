@@ -1,11 +1,14 @@
 import tempfile
 import unittest
+from collections import Counter
 from pathlib import Path
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.patcher import interfaces, matching, source
-from sglang_vl_fastpath.patches import PATCHES, upstream
+from sglang_vl_fastpath.patches import RECORDS, upstream
+from sglang_vl_fastpath.patches.families import PROCESSORS
 from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
+from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR
 from sglang_vl_fastpath.patches.reporting.records import REPORTS
 from sglang_vl_fastpath.patches.upstream import TRAITS
 from support import needs_sglang
@@ -23,7 +26,7 @@ class Sample:
 class TestDigests(unittest.TestCase):
     def test_the_digests_follow_the_records(self):
         for package, releases in RECORDED.items():
-            targets = {t for patch in PATCHES for t in patch.digested if t.startswith(f"{package}.")}
+            targets = {t for patch in RECORDS for t in patch.digested if t.startswith(f"{package}.")}
             self.assertEqual(set().union(*(release["digests"] for release in releases.values())), targets)
             self.assertEqual(list(releases.values())[-1]["digests"].keys(), targets)
         self.assertTrue(
@@ -31,14 +34,21 @@ class TestDigests(unittest.TestCase):
         )
 
     def test_all_that_is_wrapped_has_a_protocol(self):
-        for patch in PATCHES:
+        for patch in RECORDS:
             protocols = [*patch.reads, *(name for gated in patch.traits.values() for name in gated)]
             declared = {name for protocol in protocols for name in interfaces.describe(protocol)[2]}
             wrapped = {target.replace(":", ".").rpartition(".")[2] for target in patch.wraps}
             self.assertLessEqual(wrapped, declared | {"__init__", "__getitem__", "_apply"}, patch.name)
 
+    def test_each_of_sglangs_functions_has_one_wrapper(self):
+        """A method that a processor inherits is the same function as its base's."""
+        targets = [target for patch in (*RECORDS, *REPORTS) for target in (*patch.replaces, *patch.wraps)]
+        for family in PROCESSORS:
+            seen = [target.replace(BASE_PROCESSOR, family.processor) for target in targets]
+            self.assertEqual([target for target, count in Counter(seen).items() if count > 1], [])
+
     def test_every_protocol_with_a_home_is_checked_by_some_patch(self):
-        named = [name for p in (*PATCHES, *REPORTS) for name in (*p.reads, *sum(p.traits.values(), ()))]
+        named = [name for p in (*RECORDS, *REPORTS) for name in (*p.reads, *sum(p.traits.values(), ()))]
         checked = {name.partition("@")[0].partition(":")[2] for name in named}
         homed = {
             protocol.__name__ for protocol in interfaces._homes if protocol.__module__ == upstream.__name__

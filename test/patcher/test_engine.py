@@ -225,6 +225,17 @@ class TestEngine(unittest.TestCase):
         self.assertRaises(KeyError, negate.sibling, "etxra")
         self.assertRaisesRegex(KeyError, "does not declare", extra.sibling, "negate")
 
+    def test_an_internal_patch_follows_its_users_and_gives_them_its_reason(self):
+        self.build(is_internal=True)
+        self.engine.apply("off,+extra")
+        self.assertEqual((self.results(), self.states()), ([-2, -2, -20, -10], ["applied"]))
+        self.engine.apply("on,-extra")
+        self.assertEqual(self.results(), [2, 2, 20, 10])
+        self.load().Model.method = hooked(self.load().Model.method)
+        self.engine.apply("on")
+        for [row] in (self.engine.status(), self.engine.forecast()):
+            self.assertRegex(f"{row.state}: {row.reason}", "^skipped: someone else has already patched")
+
     def test_a_missing_module_is_not_waited_for_in_silence(self):
         (self.folder / "core.py").unlink()
         self.assert_skipped("has no .*core")

@@ -37,6 +37,24 @@ class TestLayout(unittest.TestCase):
             if allowed := MAY_IMPORT.get(name.partition(".")[0]):
                 self.assertLessEqual({other.partition(".")[0] for other in own(file)}, allowed, name)
 
+    def test_the_fixes_do_not_import_the_front_end_that_runs_them(self):
+        for name, file in FILES.items():
+            if name.startswith("patches.fixes"):
+                self.assertEqual(
+                    [other for other in own(file) if other.startswith("patches.frontend")], [], name
+                )
+
+    def test_no_folder_reaches_into_the_packages_root(self):
+        for name, file in FILES.items():
+            if name.partition(".")[0] in MAY_IMPORT:
+                self.assertNotRegex(file.read_text(), r"import sglang_vl_fastpath\n", name)
+                self.assertLessEqual(
+                    {other.partition(".")[0] for other in own(file)}, MAY_IMPORT.keys(), name
+                )
+
+    def test_a_requests_state_is_typed(self):
+        self.assertNotIn("typing.Any", set(imported(FILES["media.job"])))
+
     def test_no_modules_import_each_other_in_a_circle(self):
         graph = {name: own(file) & FILES.keys() for name, file in FILES.items()}
         self.assertGreater(len(list(graphlib.TopologicalSorter(graph).static_order())), 50)

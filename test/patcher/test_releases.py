@@ -17,7 +17,7 @@ from parameterized import parameterized
 from releases import recording
 from releases.trees import DIGESTS, folders_of, locate
 from sglang_vl_fastpath.patcher import matching
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches import PATCHES, RECORDS
 from support import needs_sglang, run_python
 
 TOOL = Path(__file__).parents[2] / "tools/check_release.py"
@@ -57,7 +57,7 @@ class TestReleases(unittest.TestCase):
     def traits(self, recorded=RECORDED):
         """For each patch, its traits or why it is skipped."""
         found = {}
-        for patch in PATCHES:
+        for patch in RECORDS:
             try:
                 found[patch.name] = matching.match(patch, folders_of(self.trees), recorded)
             except matching.Mismatch as mismatch:
@@ -65,7 +65,7 @@ class TestReleases(unittest.TestCase):
         return found
 
     def record(self, answers, absent=()):
-        return recording.add(copy.deepcopy(RECORDED), self.trees, PATCHES, answers, absent)
+        return recording.add(copy.deepcopy(RECORDED), self.trees, RECORDS, answers, absent)
 
     def own_record(self):
         version = importlib.metadata.version("sglang")

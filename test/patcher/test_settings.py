@@ -3,7 +3,7 @@ import unittest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.patcher.settings import switched_off
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches import PATCHES, RECORDS
 
 ALL = {patch.name for patch in PATCHES}
 EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
@@ -28,31 +28,34 @@ class TestSettings(unittest.TestCase):
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
             ("off,+cu_seqlens", {"cu_seqlens"}),
-            ("on,-glm_media", DEFAULT - {"glm_media", "glm_checks"}),
-            (
-                "on,-glm_media,-qwen_media",
-                DEFAULT
-                - {
-                    "glm_media",
-                    "qwen_media",
-                    "qwen_video_stream",
-                    "disconnects",
-                    "early_hash",
-                    "media_cache",
-                    "glm_checks",
-                    "qwen_checks",
-                },
-            ),
+            ("on,-glm_media", DEFAULT - {"glm_media"}),
+            ("on,-glm_media,-qwen_media", DEFAULT - {"glm_media", "qwen_media", "disconnects"}),
+            ("on,+fixes,-qwen_checks", DEFAULT - {"qwen_checks"} | FIXES - {"video_time"}),
+            ("off,+media_cache", {"media_cache"}),
             ("on,-glm4v_layout", DEFAULT - {"glm4v_layout", "glm4v_norm", "glm4v_pos_embed"}),
         ]
     )
     def test_selection(self, setting, expected):
-        self.assertEqual(ALL - switched_off(setting, PATCHES).keys(), expected)
+        self.assertEqual(ALL - switched_off(setting, RECORDS).keys(), expected)
 
-    @parameterized.expand(["fast", "on,+nothing", "on,triton", "on,+strict", "on,-", "on;+triton"])
+    @parameterized.expand(
+        [
+            ("off,+cu_seqlens", set()),
+            ("off,+glm_pixels", {"processor_setup"}),
+            ("off,+glm_media", {"processor_setup", "glm_pipeline"}),
+            ("off,+qwen_checks", {"processor_setup", "image_loading", "qwen_pipeline", "qwen_corrections"}),
+        ]
+    )
+    def test_shared_wrappers_are_in_place_only_for_a_stage_that_is_on(self, setting, expected):
+        internal = {patch.name for patch in RECORDS} - ALL
+        self.assertEqual(internal - switched_off(setting, RECORDS).keys(), expected)
+
+    @parameterized.expand(
+        ["fast", "on,+nothing", "on,triton", "on,+strict", "on,-", "on;+triton", "-glm_pipeline"]
+    )
     def test_an_unknown_word_lists_the_valid_ones(self, setting):
         with self.assertRaisesRegex(ValueError, "on, exact and off.*cu_seqlens, qwen_mrope"):
-            switched_off(setting, PATCHES)
+            switched_off(setting, RECORDS)
 
     def test_two_modes(self):
         self.assertRaisesRegex(ValueError, "one mode", switched_off, "on,exact", PATCHES)

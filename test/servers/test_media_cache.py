@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from parameterized import parameterized
 
-from sglang_vl_fastpath.testing import answers
+from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import STOCK
@@ -15,7 +15,8 @@ from support.servers import ROUNDING, TWO_CORES, ServerTestCase, ask, booted, re
 FAMILY = "qwen2_5_vl"
 # Each process prints when it decodes, hashes or copies media.
 WATCH = """
-import os
+import os, threading
+from pathlib import Path
 from PIL import Image
 from sglang.srt.managers import mm_schedule
 from sglang.srt.utils.video_decoder import VideoDecoderWrapper
@@ -31,6 +32,8 @@ def watch(owner, name, label, counts=lambda *args: True):
 watch(Image, "open", "decode")
 watch(VideoDecoderWrapper, "__init__", "decode")
 watch(mm_schedule.MultimodalDataItem, "set_pad_value", "hash", lambda item: item.pad_value is None)
+is_off_the_loop = lambda: threading.current_thread() is not threading.main_thread()
+watch(Path, "glob", "clear", lambda _, pattern: pattern == "*.epoch" and is_off_the_loop())
 """
 SMALL_SHM = ("unshare", "--user", "--map-root-user", "--mount", "sh", "-c")
 SMALL_SHM += ('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh")
@@ -86,6 +89,18 @@ class TestOneServer(ServerTestCase):
             for salt in "aba"
         ]
         self.assertEqual(work, [["decode", "hash"], ["decode", "hash"], []])
+
+    def test_a_weight_update_keeps_the_pixels(self):
+        body = requests_for(FAMILY)["both"]
+        before = ask(self.server, body)
+        update = {"model_path": str(parts.checkpoint(FAMILY)), "flush_cache": True}
+        self.assertTrue(self.server.post("/update_weights_from_disk", update).json()["success"])
+        self.assertEqual(work_during(self.server, lambda: ask(self.server, body)), (before, []))
+
+    def test_a_flush_empties_it_off_the_event_loop(self):
+        ask(self.server, requests_for(FAMILY)["image"])
+        self.assertEqual(work_during(self.server, lambda: flush(self.server))[1], ["clear"])
+        self.assertEqual(kept_bytes(self.server), 0)
 
     def test_three_samples(self):
         body = requests_for(FAMILY)["both"]

@@ -78,8 +78,8 @@ class TestReports(ServerTestCase):
             self.assertNotRegex(" ".join(names for _, names, _ in summaries), "glm|qwen2")
             self.check_the_metrics(server)
             self.assertIn("skipped glm4v_layout", quiet.log())
-            self.assertNotIn("media_cache", set().union(*quiet.patches("patched").values()))
-            self.assertIn("media_cache", set().union(*server.patches("patched").values()))
+            patched = set().union(*quiet.patches("patched").values())
+            self.assertEqual(patched & {"qwen_media", "disconnects", "media_cache"}, {"media_cache"})
             self.assertEqual([has_metrics_files(one) for one in (server, quiet)], [True, False])
 
     def check_the_metrics(self, server):

@@ -67,6 +67,8 @@ async def load_each(site: Site, self: upstream.Caching, *args: object, **options
         return await site.original(self, *args, **options)
     stock = partial(site.original, self, **options)
     loaded = await loading.read(visit, stock)  # read
+    if loading.has_only_tiny_images(visit):
+        return loaded
     await loading.look_up(visit, self, options)  # look up
     return await loading.decode_the_new(visit, options, stock, loaded)  # decode images, and open videos
 

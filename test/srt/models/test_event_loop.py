@@ -203,7 +203,8 @@ class TestEventLoop(TestCase):
             parts.Processor("qwen3_vl", **{"enable_token_space_processor": True} if has_flag else {}).close()
         ours = [call.args[1:] for call in warning.call_args_list if call.args[0] == "%s is not used: %s."]
         self.assertEqual(
-            [(name, "--enable-token-space" in why) for name, why in ours], [("qwen_media", True)] * has_flag
+            [(name, "--enable-token-space" in why) for name, why in ours],
+            [(name, True) for name in ("qwen_media", "media_cache", "qwen_corrections")] * has_flag,
         )
 
 

@@ -26,6 +26,7 @@ from support import TestCase, needs_sglang, outcome
 from support.faults import process, serving
 
 FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
+NEEDS = {"video_time": ("qwen_checks",), "long_videos": ("qwen_video_stream", "glm_video_stream")}
 QWENS = TOWERS[:3]
 IMAGE = encode_image(picture(640, 480), "PNG")
 
@@ -64,9 +65,10 @@ class FixTestCase(TestCase):
             return outcome(processor.prepared, *request, **fields)
 
     def fixed(self, fix, family, *request, options=None, **fields):
-        """The same on a miss, on a hit and without the media cache."""
+        """The same on a miss, on a hit, and with no other stage than those that the fix needs."""
         results = []
-        for setting, times in ((f"exact,+{fix}", 2), (f"exact,+{fix},-media_cache", 1)):
+        alone = ",".join(["off", *(f"+{name}" for name in (fix, *NEEDS.get(fix, ())))])
+        for setting, times in ((f"exact,+{fix}", 2), (alone, 1)):
             with serving(family, setting, **options or {}) as processor:
                 results += [processor.prepared(*request, **fields) for _ in range(times)]
                 self.assertIn(fix, parts.used())

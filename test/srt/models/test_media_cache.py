@@ -3,18 +3,31 @@
 import asyncio
 import contextlib
 import functools
+import gc
+import importlib
+import itertools
+import mmap
 import os
 import pickle
 import random
+import struct
+import sys
 import tempfile
 import threading
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from unittest import mock
 
+import psutil
+import torch
 from parameterized import parameterized
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.media.cache import entries, sources, visit
+from sglang_vl_fastpath.media.shared_memory import SHM
+from sglang_vl_fastpath.patches.frontend import grid_limit
+from sglang_vl_fastpath.patches.frontend.cache import keeping, loading
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -45,6 +58,16 @@ def serving(family, setting="exact", megabytes=None, **options):
 
 def request(processor, images=(), videos=(), **fields):
     return processor.process(processor.family.prompt(len(images), len(videos)), images, videos, **fields)
+
+
+def padded(video, size):
+    """The same MP4 with an unused box at its end."""
+    return (video + struct.pack(">I4s", size - len(video), b"free")).ljust(size, b"\0")
+
+
+def budget_of(size):
+    name = "sglang.srt.multimodal.media_budget"  # from 1.0 on
+    return importlib.import_module(name).media_budget(size) if find_spec(name) else contextlib.nullcontext()
 
 
 def media_types():
@@ -125,22 +148,97 @@ class TestResults(CacheTestCase):
 
         return {"allow_local_media_files": True} if hasattr(ServerArgs, "allow_local_media_files") else {}
 
-    def test_a_video_file_that_changes_while_it_is_prepared_is_not_kept(self):
-        from sglang_vl_fastpath.patches.frontend.cache import loading
+    @parameterized.expand(product(PROCESSORS, ("small", "large"), ("link", "in place")))
+    def test_the_bytes_that_are_digested_are_those_that_are_decoded(self, family, size, how):
+        """The file is A, then B from its digest until its frames are decoded, and then A again."""
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        clips = [padded(mp4_clip(64, 64, 4, fps=2, seed=seed), 1 << 16) for seed in (1, 2)]
+        for name, content in zip("ab", clips):
+            (folder / name).write_bytes(content)
+        (link := folder / "clip.mp4").symlink_to("a")
+        file = self.enterContext((folder / "a").open("r+b"))
+        mapped = self.enterContext(mmap.mmap(file.fileno(), 0))
+        mapped[:] = clips[0]  # later writes to these pages change no timestamp
 
-        file = Path(self.enterContext(tempfile.TemporaryDirectory()), "clip.mp4")
-        file.write_bytes(clip(0))
+        def show(number):
+            if how == "link":
+                link.unlink()
+                link.symlink_to("ab"[number])
+            else:
+                mapped[:] = clips[number]
 
-        def identify_and_replace(content, identify=loading.identify):
-            source = identify(content)
-            file.write_bytes(clip(2))
+        def identify(content, original=loading.identify):
+            source = original(content)
+            show(1)
             return source
 
-        with serving("qwen3_vl", **self.local_files()) as processor:
-            with mock.patch.object(loading, "identify", identify_and_replace):
-                other = processor.prepared(videos=[str(file)])
-            self.assertEqual(processor.cache.store.size, 0)
-            self.assertNotEqual(processor.prepared(videos=[clip(0)])["input_ids"], other["input_ids"])
+        def finish(plan, original=keeping.finish):
+            show(0)
+            return original(plan)
+
+        with serving(family, "off") as processor:
+            right = [processor.prepared(videos=[content]) for content in clips]
+        with serving(family, **self.local_files()) as processor:
+            with (
+                mock.patch.object(sources, "_MOST_IN_MEMORY", 1 << 20 if size == "small" else 0),
+                mock.patch.object(loading, "identify", identify),
+                mock.patch.object(keeping, "finish", finish),
+            ):
+                assert_identical(processor.prepared(videos=[str(link)]), right[size == "large"])
+            assert_identical([processor.prepared(videos=[content]) for content in clips], right)
+
+    @parameterized.expand(PROCESSORS)
+    def test_large_local_videos_are_charged_once_and_kept(self, family):
+        file = Path(self.enterContext(tempfile.TemporaryDirectory()), "clip.mp4")
+        file.write_bytes(padded(clip(0), 20 << 20))
+
+        def scenario(processor):
+            with budget_of(30 << 20):
+                first = processor.prepared(videos=[str(file)])
+            with budget_of(30 << 20):
+                too_much = outcome(processor.prepared, videos=[str(file), file.as_uri()])
+            return first, too_much, processor.prepared(videos=[file.read_bytes()])
+
+        self.assertGreaterEqual(self.compare(family, scenario, **self.local_files())[0], 1)
+        gc.collect()
+        self.assertEqual([one for one in psutil.Process().open_files() if "deleted" in one.path], [])
+
+    def test_a_large_video_that_cannot_be_copied_is_served_and_not_kept(self):
+        file = Path(self.enterContext(tempfile.TemporaryDirectory()), "clip.mp4")
+        file.write_bytes(clip(0))
+        self.enterContext(mock.patch.object(sources, "_MOST_IN_MEMORY", 0))
+        self.enterContext(mock.patch("tempfile.TemporaryFile", side_effect=OSError(28, "No space")))
+
+        def scenario(processor):
+            return [processor.prepared(videos=[str(file)]) for _ in range(2)]
+
+        self.assertEqual(self.compare("qwen3_vl", scenario, **self.local_files()), (0, 2))
+
+    @parameterized.expand(PROCESSORS)
+    def test_inference_mode(self, family):
+        def scenario(processor):
+            with torch.inference_mode():
+                outputs = [
+                    asyncio.run(request(processor, IMAGES[:1], videos)) for videos in ([], [clip(0)]) * 2
+                ]
+                return [
+                    [item.feature for item in path.deliver(processor, one)[1].mm_items] for one in outputs
+                ]
+
+        self.assertGreaterEqual(self.compare(family, scenario)[0], 3)
+
+    @parameterized.expand(["qwen2_5_vl", "glm4v"])
+    def test_tiny_images_are_decoded_once_and_never_kept(self, family):
+        tiny = [encode_image(picture(56, 60 + n, n), kind) for n, kind in enumerate(("PNG", "JPEG"))]
+
+        def scenario(processor):
+            with counting_work() as counts:
+                results = [processor.prepared(some) for some in (tiny, [tiny[0], IMAGES[0], tiny[1]]) * 2]
+            self.assertEqual(counts["images decoded"], 9 if processor.cache else 10)
+            self.assertEqual(counts["features kept"], int(processor.cache is not None))
+            return results, processor.prepared([tiny[0], IMAGES[1], tiny[0], IMAGES[1]])
+
+        self.assertEqual(self.compare(family, scenario)[0], 2)
 
     def test_equal_bytes_with_other_options(self):
         _, video = media_types()
@@ -265,7 +363,7 @@ class TestWork(CacheTestCase):
             expected = processor.prepared(videos=[clip(0)])["items"][0]["feature"].clone()
             early, late = (asyncio.run(request(processor, videos=[clip(0)])) for _ in range(2))
             _, received = path.deliver(processor, early)
-            processor.sglang.clear_preprocess_cache()
+            processor.cache.clear()
             self.assertEqual(processor.cache.store.size, 0)
             for inputs in (received, path.deliver(processor, late)[1]):
                 assert_identical(inputs.mm_items[0].feature, expected)
@@ -279,13 +377,66 @@ class TestWork(CacheTestCase):
         self.assertEqual(counts["videos opened"], 0)
 
     def test_naming_a_known_image_too_often_is_refused(self):
-        from sglang_vl_fastpath.patches.frontend import grid_limit
-
         for family in ("qwen3_vl", "glm4v"):
             with serving(family) as processor, mock.patch.object(grid_limit, "MAX_PATCHES", 1000):
                 processor.prepared(IMAGES[:1])
                 with self.assertRaisesRegex(ValueError, "the limit is 1000"):
                     processor.prepared(IMAGES[:1] * 9)
+
+    @parameterized.expand(product(PROCESSORS, ("images", "videos")))
+    def test_naming_a_new_item_too_often_is_refused_after_one_decode(self, family, kind):
+        one = IMAGES[0] if kind == "images" else clip(1)
+        with (
+            serving(family) as processor,
+            mock.patch.object(grid_limit, "MAX_PATCHES", 10000),
+            mock.patch.object(keeping, "rows_of", side_effect=AssertionError),
+            counting_work() as counts,
+            self.assertRaisesRegex(ValueError, "the limit is 10000"),
+        ):
+            processor.prepared(**{kind: [one] * 100 + [bytes(bytearray(one)) for _ in range(100)]})
+        self.assertEqual(counts["images decoded"] + counts["videos opened"], 1)
+
+    @parameterized.expand(PROCESSORS)
+    def test_our_own_steps_grow_in_proportion_to_the_images(self, family):
+        images, folder = (
+            [encode_image(picture(104, 104, n)) for n in range(161)],
+            str(Path(entries.__file__).parents[2]),
+        )
+
+        def steps(processor, some):
+            count = itertools.count()
+
+            def trace(frame, event, _):
+                return trace if frame.f_code.co_filename.startswith(folder) and next(count) >= 0 else None
+
+            sys.settrace(
+                trace
+            )  # with one worker, all but the loaders' and the writer's work is on this thread
+            try:
+                asyncio.run(request(processor, some))
+            finally:
+                sys.settrace(None)
+            return next(count)
+
+        with serving(family, mm_processor_worker_num=1) as processor:
+            _, few, many = (steps(processor, some) for some in (images[:1], images[1:33], images[33:]))
+        self.assertLess(many, 4.2 * few)
+
+    @parameterized.expand(["qwen2_5_vl", "glm4v"])
+    def test_a_hit_with_a_long_text_is_tokenised_where_stock_does_it(self, family):
+        threads = []
+        with serving(family, mm_processor_worker_num=2) as processor:
+            processor.prepared(IMAGES[:1])
+            kind = type(processor.sglang._processor)
+
+            def spy(*args, call=kind.__call__, **kwargs):
+                threads.append(threading.current_thread() is threading.main_thread())
+                return call(*args, **kwargs)
+
+            with mock.patch.object(kind, "__call__", spy):
+                for text in ("?", "so far " * 2000):
+                    processor.prepared(IMAGES[:1], text=processor.family.prompt(1) + text)
+            self.assertEqual((threads, processor.cache.hits), ([True, False], 2))
 
 
 @needs_sglang
@@ -364,11 +515,36 @@ class TestConcurrency(CacheTestCase):
             with self.held() as events:
                 asyncio.run(scenario(processor, *events))
 
+    @parameterized.expand(product(PROCESSORS, ("pages", "text")))
+    def test_a_logo_does_not_wait_for_a_larger_request_that_has_it_too(self, family, extra):
+        reached, go = asyncio.Event(), asyncio.Event()
+
+        async def look_up(*args, original=visit.Visit.look_up):
+            new = await original(*args)
+            if not reached.is_set():
+                reached.set()
+                await go.wait()
+            return new
+
+        async def scenario(processor):
+            images, text = (IMAGES, "") if extra == "pages" else (IMAGES[:1], "so far " * 2000)
+            large = asyncio.create_task(
+                processor.process(processor.family.prompt(len(images)) + text, images)
+            )
+            await reached.wait()
+            await asyncio.wait_for(request(processor, IMAGES[:1]), 30)
+            go.set()
+            await large
+
+        with serving(family) as processor, mock.patch.object(visit.Visit, "look_up", look_up):
+            asyncio.run(scenario(processor))
+            self.assertEqual(processor.cache.in_flight, {})
+
     def test_work_from_before_a_flush_is_not_kept(self):
         async def scenario(processor, reached, go):
             task = asyncio.create_task(request(processor, videos=[clip(0)]))
             await asyncio.to_thread(reached.wait, 60)
-            processor.sglang.clear_preprocess_cache()
+            processor.cache.clear()
             go.set()
             return await task
 
@@ -386,6 +562,24 @@ class TestSwitches(CacheTestCase):
             self.assertEqual(
                 (processor.cache, row.state, row.reason), (None, "off", "SGLANG_VL_FASTPATH_CACHE_MB is 0")
             )
+
+    @parameterized.expand([("exact", 0), ("exact,-media_cache", None), ("exact", None)])
+    def test_any_start_removes_what_a_killed_server_left(self, setting, megabytes):
+        left = SHM / f"sglang_vl_fastpath-0-0-0-{os.getpid()}"  # nobody holds its lock
+        left.mkdir()
+        with serving("glm4v", setting, megabytes):
+            self.assertFalse(left.exists())
+
+    @parameterized.expand(product(PROCESSORS, ("exact,-qwen_media,-glm_media", "off,+media_cache")))
+    def test_it_needs_no_other_stage(self, family, setting):
+        results = []
+        for chosen in ("off", setting):
+            with serving(family, chosen) as processor:
+                turns = [([], [clip(0)]), (IMAGES[:1], [clip(0), clip(1)]), (IMAGES[:1], [clip(1)])]
+                results.append([processor.prepared(*turn) for turn in turns])
+                hits = processor.cache and processor.cache.hits
+        assert_identical(*results)
+        self.assertEqual(hits, 3)
 
     def test_a_wrong_budget_is_an_error(self):
         with (

@@ -4,14 +4,16 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import torch
 from parameterized import parameterized
 
-from sglang_vl_fastpath.media import placeholders
+from sglang_vl_fastpath.media import memory, placeholders
 from sglang_vl_fastpath.media.cache import budget, folders
 from sglang_vl_fastpath.media.cache.sources import identify
 from sglang_vl_fastpath.media.cache.store import Store, segment_of
@@ -44,6 +46,30 @@ class TestStore(TestCase):
         self.assertEqual((sorted(found), store.evictions), (["a", "ccc", "dddd"], 1))
         self.assertEqual((found["ccc"][0].unique().tolist(), found["ccc"][1]), ([3], "note of ccc"))
         self.assertEqual(store.size, bytes_in(store._folder.path))
+
+    @parameterized.expand([(1,), (2,)])
+    def test_what_was_hit_outlasts_a_scan(self, workers):
+        stores = [self.store(8 * workers * MIB, workers) for _ in range(workers)]
+        chat = ["a", "bb", "ccc", "dddd"]
+        for name in chat:
+            put(stores[0], name)
+        stores[-1].get(chat)
+        for number in range(160):
+            put(stores[0], f"page {number}")
+        self.assertEqual(sorted(stores[0].get([*chat, "page 0", "page 159"])), [*chat, "page 159"])
+        self.assertLessEqual(bytes_in(stores[0]._folder.path), 8 * MIB)
+
+    def test_what_was_hit_long_ago_gives_way_to_what_comes_again_now(self):
+        store = self.store(8 * MIB)
+        for number in range(20):
+            put(store, f"old {number}")
+            store.get([f"old {number}"])
+        chat = ["a", "bb", "ccc", "dddd", "eeeee"]
+        for name in chat:
+            store.put([name], torch.ones(MIB // 4), None, store.epoch(), is_proven=True)
+        for number in range(20):
+            put(store, f"page {number}")
+        self.assertEqual(sorted(store.get(chat)), chat)
 
     def test_what_is_above_the_budget_evicts_nothing(self):
         store = self.store(2 * MIB)
@@ -100,9 +126,9 @@ class TestStore(TestCase):
     @parameterized.expand(
         [(1 << 40, 1 << 40, 4 << 30), (64 * MIB, 1 << 40, 16 * MIB), (1 << 40, 10 << 30, 1 << 30)]
     )
-    def test_the_default_budget(self, shared_memory, memory, expected):
+    def test_the_default_budget(self, shared_memory, limit, expected):
         with mock.patch.dict(os.environ, {budget.VARIABLE: ""}):
-            self.assertEqual(budget.budget(shared_memory, memory), expected)
+            self.assertEqual(budget.budget(shared_memory, limit), expected)
 
 
 class TestRemoval(TestCase):
@@ -124,11 +150,39 @@ class TestRemoval(TestCase):
         self.assertEqual([os.path.isdir(path) for path in paths], [True, False, True])
         killed.kill()
         killed.wait()
-        Store(MIB).close()
+        folders.sweep()
         self.assertEqual([os.path.isdir(path) for path in paths], [False, False, True])
         folders.remove_all_of_this_process()
         self.assertTrue(os.path.isdir(paths[2]))
         living.communicate("\n")
+
+
+class TestMemoryLimit(TestCase):
+    @parameterized.expand(
+        [
+            (
+                "0::/a/b/c",
+                {"a/memory.max": 5, "a/b/memory.max": 3, "a/b/c/memory.max": "max", "x/memory.max": 1},
+                3,
+            ),
+            ("0::/", {"memory.max": 4, "a/memory.max": 1}, 4),
+            (
+                "0::/pod/box/job",
+                {"memory.max": 7, "job/memory.max": 2},
+                2,
+            ),  # only the container's part is mounted
+            ("0::/../other", {"memory.max": 7}, 7),
+            ("5:cpu:/x\n4:memory,io:/slurm/job\n0::/x", {"memory/slurm/job/memory.limit_in_bytes": 6}, 6),
+        ]
+    )
+    def test_the_least_above_the_process_counts(self, groups, limits, expected):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "groups").write_text(groups + "\n")
+        for name, limit in limits.items():
+            (file := folder / "mount" / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"{limit}\n")
+        with mock.patch.multiple(memory, _MOUNT=folder / "mount", _GROUPS=folder / "groups"):
+            self.assertEqual(memory.memory_limit(), expected)
 
 
 class TestKeys(TestCase):

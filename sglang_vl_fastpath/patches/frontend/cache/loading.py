@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlparse
 
 from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.cache.sources import Snapshot, Source, identify
+from sglang_vl_fastpath.media.cache.worth import is_tiny
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
@@ -46,6 +47,12 @@ def covered(
 async def read(plan: Plan, loader: Loader) -> upstream.Loaded:
     plan.loading = Loading()
     return await loader()
+
+
+def has_only_tiny_images(plan: Plan) -> bool:
+    """Those are decoded as they are read, and never kept."""
+    assert plan.loading
+    return len(plan.loading.tiny) == len(plan.loading.sources)
 
 
 async def look_up(plan: Plan, owner: upstream.Caching, options: Options) -> None:
@@ -109,13 +116,24 @@ def _load(
         return decode(given)
     name = kind, id(given)
     if loading.to_decode is None:
-        loading.note(name, identify(fetch(_url(given))))
+        content = fetch(_url(given))
+        if kind == "image" and isinstance(content, bytes) and is_tiny(content):
+            loading.note(name, Source(None, content))
+            with _paid_for(plan):
+                return loading.tiny.setdefault(name, decode(content))
+        loading.note(name, identify(content))
+    elif name in loading.tiny:
+        return loading.tiny[name]
     elif slot := loading.next_to_decode(name):
-        # The request's budget of bytes has paid for this item in the first run.
-        is_counted = plan.patch.traits["budgets_media_bytes"]
-        with load(upstream.MediaBudget).media_budget() if is_counted else contextlib.nullcontext():
+        with _paid_for(plan):
             return _decode(plan, slot, decode, partial(decode, given))
     return loading.stand_in
+
+
+def _paid_for(plan: Plan) -> Any:
+    """The request's budget of bytes has been charged for reading an item, and must not be for decoding it."""
+    has_a_budget = plan.patch.traits["budgets_media_bytes"]
+    return load(upstream.MediaBudget).media_budget() if has_a_budget else contextlib.nullcontext()
 
 
 def _decode(plan: Plan, slot: Slot, decode: Callable[[object], Any], as_stock: Callable[[], Any]) -> Any:

@@ -43,6 +43,7 @@ class Loading:
 
     sources: dict[Name, Source] = field(default_factory=dict)
     to_decode: dict[Name, list[Slot]] | None = None  # None in the first run
+    tiny: dict[Name, object] = field(default_factory=dict)  # the images that the first run has decoded
     stand_in: torch.Tensor = field(default_factory=job.stand_in)
     _contents: dict[str, bytes | None] = field(default_factory=dict)
 
