@@ -1,8 +1,10 @@
 """Puts an adapter in a function's place, and takes it out again."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from types import ModuleType
 from typing import Any
 
@@ -50,11 +52,11 @@ class Site:
 def _rebind(old: Any, new: Any) -> None:
     """Follow `from module import name` into the modules of the package that defines the function."""
     for names in _namespaces(old.__module__.partition(".")[0]):
-        for name in [name for name, value in list(names.items()) if value is old]:
-            names[name] = new
+        if any(map(operator.is_, list(names.values()), repeat(old))):  # in C, since there are so many
+            names.update({name: new for name, value in list(names.items()) if value is old})
 
 
 def _namespaces(package: str) -> Iterator[dict[str, Any]]:
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == package and isinstance(module, ModuleType):
+        if name.startswith(package) and name.partition(".")[0] == package and isinstance(module, ModuleType):
             yield vars(module)

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import copy
 import functools
 import importlib
 import os
@@ -171,6 +172,14 @@ def grids(prepared: dict[str, Any]) -> list[list[int]]:
     return [row for some in data for key in some if key.endswith("_grid_thw") for row in some[key].tolist()]
 
 
+@functools.cache
+def _transformers_processor(model_path: str, _options: str) -> Any:
+    """Loading takes ten times as long as copying. What SGLang loads depends on the server's options."""
+    from sglang.srt.managers.tokenizer_manager import get_processor
+
+    return get_processor(model_path)
+
+
 def _media_budget() -> Any:
     """As a server opens around each request, from 1.0 on."""
     name = "sglang.srt.multimodal.media_budget"
@@ -186,7 +195,6 @@ class Processor:
         arguments = publish(family, model_impl="sglang", **options)  # `auto` imports every model
         from sglang.srt.configs.model_config import ModelConfig
         from sglang.srt.managers import multimodal_processor
-        from sglang.srt.managers.tokenizer_manager import get_processor
 
         self.family = family_named(family)
         self.config = ModelConfig.from_server_args(arguments)
@@ -196,7 +204,7 @@ class Processor:
         self.sglang = multimodal_processor.get_mm_processor(
             self.config.hf_config,
             arguments,
-            get_processor(arguments.model_path),
+            copy.deepcopy(_transformers_processor(arguments.model_path, repr(options))),
             "default",
             model_config=self.config,
         )

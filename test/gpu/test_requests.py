@@ -11,6 +11,7 @@ from itertools import product
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -104,6 +105,7 @@ class TestWholePath(TestCase):
             self.assertLessEqual(ours[name], stock[name], name)
 
     @parameterized.expand(CASES)
+    @pytest.mark.any_card
     def test_the_tower_replays_a_graph_under_strict(self, family, kind):
         with mock.patch.object(graphs, "SIZES", (FITTING[kind],)):
             stock, ours = (run(family, kind, s) for s in ("off", "on,+triton,+tower_graph,strict"))

@@ -9,6 +9,7 @@ from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -125,6 +126,7 @@ class TestReplays(GraphTestCase):
 
 @needs_gpu
 @needs_sglang
+@pytest.mark.any_card
 class TestChanges(GraphTestCase):
     def model(self, family):
         """SGLang's whole model, which has been through the step at which a server captures."""
@@ -278,6 +280,7 @@ def failing_capture():
 
 @needs_gpu
 @needs_sglang
+@pytest.mark.any_card
 class TestStartUp(GraphTestCase):
     def report(self, family):
         with self.assertLogs(LOG) as logs:

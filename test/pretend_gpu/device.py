@@ -84,9 +84,22 @@ def _addmm_activation(bias, x, weight, use_gelu=False):
     return (torch.nn.functional.gelu(product, approximate="tanh") if use_gelu else product.relu()).to(x.dtype)
 
 
+def _in_float32(product):
+    """As a GPU sums, and several times as fast as a CPU's bfloat16."""
+
+    def run(*args, **kwargs):
+        if len({one.dtype for one in args}) > 1 or args[0].itemsize > 2:
+            return product(*args, **kwargs)
+        return product(*(one.float() for one in args), **kwargs).to(args[0].dtype)
+
+    return run
+
+
 _ON_A_GPU = {
-    torch.ops.aten._addmm_activation.default: _addmm_activation
-}  # where a CPU computes another thing
+    torch.ops.aten._addmm_activation.default: _addmm_activation,
+    torch.ops.aten.addmm.default: _in_float32(torch.addmm),
+    torch.ops.aten.mm.default: _in_float32(torch.mm),
+}
 
 
 def _dispatch(op, args, kwargs):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from support import run_python
 from support.servers import ServerTestCase, ask_all, server_for, stock_answers_for
+from support.verify import EVERYTHING, assert_every_patch_is_checked
 
 ROOT = Path(__file__).parents[2]
 FAMILY = "qwen3_vl"
@@ -93,12 +94,11 @@ class TestPackaging(ServerTestCase):
         server = server_for(FAMILY, "on", command=[*python, "-m", "sglang.launch_server"])
         self.addCleanup(server.stop)
         server.start()
-        env = {name: value for name, value in os.environ.items() if name != "SGLANG_VL_FASTPATH"}
+        env = os.environ | {"SGLANG_VL_FASTPATH": EVERYTHING}
         verify = subprocess.run(
             [*python, self.venv / "bin/sglang-vl-fastpath", "verify"], env=env, capture_output=True, text=True
         )
-        self.assertEqual(verify.returncode, 0, verify.stdout + verify.stderr)
-        self.assertNotIn("not checked", verify.stdout)
+        assert_every_patch_is_checked(self, verify)
         self.assert_agree(ask_all(server.wait(600), FAMILY), stock_answers_for(FAMILY), "on")
         self.assert_used(server, FAMILY, "on")
         server.stop()

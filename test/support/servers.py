@@ -1,5 +1,8 @@
 import contextlib
+import fcntl
 import functools
+import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -84,20 +87,22 @@ def expected_patches(family, setting="on"):
     return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}
 
 
-_stock_answers = {}
-
-
 def stock_answers_for(family, *flags, env=None, running=None):
-    """Each stock server is asked once in a test run. `running` is one that is up already."""
-    if (family, flags) not in _stock_answers:
-        with (
-            contextlib.nullcontext(running)
-            if running
-            else server_for(family, "off", *flags, env=env) as stock
-        ):
-            _stock_answers[family, flags] = ask_all(stock, family)
-            assert "sglang_vl_fastpath[" not in stock.log()
-    return _stock_answers[family, flags]
+    """Each stock server is asked once in a run, by whichever worker. `running` is one that is up."""
+    file = Path(os.environ["FASTPATH_TESTS_FOLDER"], " ".join(["stock", family, *flags]))
+    with file.open("a+b") as kept:
+        fcntl.flock(kept, fcntl.LOCK_EX)
+        if not file.stat().st_size:
+            with (
+                contextlib.nullcontext(running)
+                if running
+                else server_for(family, "off", *flags, env=env) as stock
+            ):
+                found = ask_all(stock, family)
+                assert "sglang_vl_fastpath[" not in stock.log()
+            pickle.dump(found, kept)
+        kept.seek(0)
+        return pickle.load(kept)
 
 
 class ServerTestCase(TestCase):

@@ -1,4 +1,3 @@
-import importlib.metadata
 import json
 import sys
 import unittest
@@ -10,6 +9,7 @@ from sglang_vl_fastpath.patches import PATCHES
 from support import run_python
 from support.cards import pretending
 from support.servers import QUICK_BOOT
+from support.verify import EVERYTHING, assert_every_patch_is_checked
 
 # Rotary tables with rows and columns swapped, cu_seqlens off by one, and no watch for a disconnect
 WRONG_PATCHES = """
@@ -98,13 +98,7 @@ class TestStatus(unittest.TestCase):
 
 class TestVerify(unittest.TestCase):
     def test_every_patch_is_checked(self):
-        done = cli("verify", setting="on,+triton,+tower_graph,+fixes")
-        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
-        fixes = sum(patch.kind == "fix" for patch in PATCHES)
-        self.assertRegex(done.stdout, "tower_graph +not checked: the tower is not on a GPU")
-        self.assertIn(f"{len(PATCHES) - fixes - 1} patches agree with stock", done.stdout, done.stderr)
-        idle = importlib.metadata.version("sglang").startswith("0.")  # it refuses no long video
-        self.assertIn(f"{fixes - idle} fixes give the right result", done.stdout, done.stderr)
+        assert_every_patch_is_checked(self, cli("verify", setting=EVERYTHING))
 
     def test_on_a_pretend_h100(self):
         done = run_python(

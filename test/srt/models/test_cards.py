@@ -25,15 +25,15 @@ class TestCards(unittest.TestCase):
 
     @pytest.mark.slow
     def test_b200(self):
-        self.check("b200")
+        self.check("b200", "-m", "not any_card")
 
     @pytest.mark.slow
     def test_l40s(self):
-        self.check("l40s")
+        self.check("l40s", "-m", "not any_card")
 
     @pytest.mark.slow
     def test_rocm(self):
-        self.check("rocm")
+        self.check("rocm", "-m", "not any_card")
 
     @pytest.mark.slow
     def test_the_cpu_tests_pass_on_a_host_with_a_gpu(self):
