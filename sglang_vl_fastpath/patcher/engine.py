@@ -146,13 +146,18 @@ class Engine:
             self._skip(patches, reason)
 
     def _skip(self, patches: Sequence[Patch], reason: str) -> None:
+        before = self._lost()
         self._skipped.update((patch.name, reason) for patch in patches)
+        if any(patch.is_internal for patch in patches):  # a user knows only the patches that it strands
+            stranded = [self._records[name] for name in self._lost() if name not in before]
+            self._skipped.update((patch.name, reason) for patch in stranded)
+            patches = stranded
         if any(patch.is_vital for patch in patches) and wants_strict(self.setting):
             # Not an Exception, which SGLang swallows when a plugin or a model's module raises it.
             raise SystemExit(refusal(self._skipped))
         are_all = len(patches) == len(self.selected) > 1
-        names = "every patch" if are_all else ", ".join(p.name for p in patches)
-        logger.warning("skipped %s: %s.", names, reason)
+        names = "every patch" if are_all else ", ".join(p.name for p in patches if not p.is_internal)
+        logger.warning("skipped %s: %s.", names or patches[0].name, reason)
 
     def _await(self, module: str) -> None:
         if module not in self._awaited:
@@ -163,7 +168,8 @@ class Engine:
         from sglang_vl_fastpath.patcher import outline
 
         self._awaited.discard(module)
-        done = [patch.name for patch in self._pending() if module == patch.module and self._install(patch)]
+        waiting = [patch for patch in self._pending() if module == patch.module]
+        done = [patch.name for patch in waiting if patch.name not in self._skipped and self._install(patch)]
         outline.tree.cache_clear()
         if done:
             logger.debug("patched %s", ", ".join(done))  # a server sums these up once it knows its model

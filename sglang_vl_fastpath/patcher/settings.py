@@ -14,15 +14,13 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
     """The patches that `setting` leaves off, each with the reason."""
     named = [patch for patch in patches if not patch.is_internal]
     mode, switches = parse(setting, [patch.name for patch in named])
-    # `off,+fixes` is how a server with `on,+fixes` goes back to stock.
-    has_fixes = switches.get(FIXES) and (mode != "off" or sum(switches.values()) > 1)
     off = {}
     for patch in named:
         if patch.name in switches:
             if not switches[patch.name]:
                 off[patch.name] = f"switched off with -{patch.name}"
         elif patch.kind == "fix":
-            if not has_fixes:
+            if not switches.get(FIXES) or (mode == "off" and not _has_company(patch, named, switches)):
                 off[patch.name] = f"opt in with +{patch.name} or +{FIXES}"
         elif mode == "off" or (mode == "exact" and patch.kind != "exact"):
             off[patch.name] = f"the mode is {mode}"
@@ -37,6 +35,12 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
         if patch.is_internal and all(user.name in off for user in users):
             off[patch.name] = "no patch that needs it is on"
     return off
+
+
+def _has_company(fix: Patch, patches: Sequence[Patch], switches: Mapping[str, bool]) -> bool:
+    """Whether a patch that it runs in or beside is named. Otherwise `off,+fixes` is the way back to stock."""
+    named = (other for other in patches if other.kind != "fix" and switches.get(other.name))
+    return any({other.name, *other.needs} & {*fix.needs} for other in named)
 
 
 def parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:

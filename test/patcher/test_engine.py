@@ -232,7 +232,9 @@ class TestEngine(unittest.TestCase):
         self.engine.apply("on,-extra")
         self.assertEqual(self.results(), [2, 2, 20, 10])
         self.load().Model.method = hooked(self.load().Model.method)
-        self.engine.apply("on")
+        with self.assertLogs("sglang_vl_fastpath", "WARNING") as logs:
+            self.engine.apply("on")
+        self.assertEqual(["skipped every patch: someone else" in line for line in logs.output], [True])
         for [row] in (self.engine.status(), self.engine.forecast()):
             self.assertRegex(f"{row.state}: {row.reason}", "^skipped: someone else has already patched")
 

@@ -25,6 +25,8 @@ class TestSettings(unittest.TestCase):
             ("on,+deep_grey", DEFAULT | {"deep_grey"}),
             ("on,-deep_grey,+fixes", DEFAULT | FIXES - {"deep_grey"}),
             ("off,+fixes", set()),
+            ("off,+fixes,+triton,+qwen_mrope", {"qwen_mrope"}),
+            ("off,+fixes,+qwen_checks", {"qwen_checks"} | FIXES - {"long_videos"}),
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
             ("off,+cu_seqlens", {"cu_seqlens"}),

@@ -34,6 +34,10 @@ class Entries:
     def size(self) -> int:
         return int(self._fresh.currsize + self._proven.currsize)
 
+    def room(self, is_proven: bool) -> int:
+        """The largest entry that may be added. One that has come only once does not push out the proven."""
+        return self._budget - (0 if is_proven else int(self._proven.currsize))
+
     def add(self, segment: str, files: Files, is_proven: bool) -> None:
         while self.size + files.size > self._budget:
             self.evict()

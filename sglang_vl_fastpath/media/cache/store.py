@@ -62,18 +62,20 @@ class Store:
     def get(self, names: Sequence[str]) -> dict[str, tuple[torch.Tensor, Any]]:
         """The tensor and the note for each name that is here. Writes to a tensor stay in this process."""
         found: dict[str, tuple[torch.Tensor, Any]] = {}
-        mapped: dict[str, torch.Tensor] = {}
+        read: dict[int, tuple[torch.Tensor, Any]] = {}  # by the note's inode, since it may have many names
+        segments = []
         for folder in self._folders():
             for name in set(names) - found.keys():
-                with contextlib.suppress(FileNotFoundError):
-                    segment, shape, dtype, note = pickle.loads((folder / name).read_bytes())
-                    if segment not in mapped:
-                        mapped[segment] = _map(folder / segment, shape, dtype)
+                with contextlib.suppress(FileNotFoundError), open(folder / name, "rb") as file:
+                    if (inode := os.fstat(file.fileno()).st_ino) not in read:
+                        segment, shape, dtype, note = pickle.load(file)
+                        read[inode] = _map(folder / segment, shape, dtype), note
+                        segments.append(segment)
                         if folder != self._folder.path:
-                            os.utime(folder / name, ns=(_HIT, _HIT))
-                    found[name] = mapped[segment], note
+                            os.utime(file.fileno(), ns=(_HIT, _HIT))
+                    found[name] = read[inode]
         with self._lock:
-            for segment in mapped:
+            for segment in segments:
                 self._entries.hit(segment)
         return found
 
@@ -116,7 +118,9 @@ class Store:
     def clear(self) -> None:
         for folder in self._folders():
             _unlink(list(folder.glob("*.epoch")))  # first, so that no write in progress is completed
-            _unlink(list(folder.glob("*")))
+            _unlink(
+                [path for path in folder.glob("*") if path.suffix != ".epoch"]
+            )  # a new one may have begun
 
     def close(self) -> None:
         self._folder.remove()
@@ -133,7 +137,7 @@ class Store:
     def _reserve(self, segment: str, files: Files, is_proven: bool) -> bool:
         total, _, free = shutil.disk_usage(SHM)
         needed = files.size + min(total // 2, _MOST_RESERVED)
-        if files.size > self.budget or free + self._entries.size < needed:
+        if files.size > self._entries.room(is_proven) or free + self._entries.size < needed:
             return False
         self._evict_until_free(needed)
         if _free() < needed:  # requests in flight still hold what was evicted

@@ -120,5 +120,6 @@ class Visit:
 
     def _read(self, keys: Sequence[str]) -> list[str]:
         stored = self.cache.store.get([key for key in keys if key not in self.found])
-        self.found |= {key: Entry(tensor, *note) for key, (tensor, note) in stored.items()}
+        entries = {id(tensor): Entry(tensor, *note) for tensor, note in stored.values()}
+        self.found |= {key: entries[id(tensor)] for key, (tensor, _) in stored.items()}
         return [key for key in dict.fromkeys(keys) if key not in self.found]

@@ -17,4 +17,8 @@ def is_tiny(content: bytes) -> bool:
         width, height = reader(io.BytesIO(content)).size
     except Exception:  # SGLang's own decoding will say what is wrong
         return False
-    return width * height < _FEWEST_PIXELS
+    return has_few_pixels(height, width)
+
+
+def has_few_pixels(height: int, width: int) -> bool:
+    return height * width < _FEWEST_PIXELS

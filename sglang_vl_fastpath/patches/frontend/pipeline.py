@@ -49,7 +49,8 @@ async def _prepare(
         output: upstream.Output = await site.original(owner, *args, **kwargs)  # read ... resize
         with discarded_on_error(owner, output):
             await keeping.finish(visit)  # keep
-    await early_hash.of_videos(site.patch.sibling("early_hash"), asked, output)
+    if type(owner) is site.patch.subject:  # a subclass may add to an item's identity after this
+        await early_hash.of_videos(site.patch.sibling("early_hash"), asked, output)
     return output
 
 

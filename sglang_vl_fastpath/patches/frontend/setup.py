@@ -31,7 +31,10 @@ def _equip(pipeline: AppliedPatch, prefix: str, owner: upstream.Processor) -> No
     media, cache = pipeline.sibling(f"{prefix}_media"), pipeline.sibling("media_cache")
     if "TokenSpace" in type(owner).__name__:
         reason = "--enable-token-space-processor bypasses the media patches. Drop that flag to use them"
-        return _go_without(reason, media, cache, pipeline.sibling(f"{prefix}_corrections"))
+        corrections = pipeline.sibling(f"{prefix}_corrections")
+        if corrections:
+            corrections.idle = reason  # so that the summary leaves out the fixes
+        return _go_without(reason, media, cache, corrections and corrections.sibling(f"{prefix}_checks"))
     if type(owner.io_executor) is ThreadPoolExecutor:  # which, unlike SGLang's own, drops a request's state
         _pass_the_context(owner.io_executor, "submit")
         if owner.mm_processor_executor:

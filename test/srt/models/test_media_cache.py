@@ -27,7 +27,7 @@ import sglang_vl_fastpath
 from sglang_vl_fastpath.media.cache import entries, sources, visit
 from sglang_vl_fastpath.media.shared_memory import SHM
 from sglang_vl_fastpath.patches.frontend import grid_limit
-from sglang_vl_fastpath.patches.frontend.cache import keeping, loading
+from sglang_vl_fastpath.patches.frontend.cache import keeping, plan
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -167,21 +167,21 @@ class TestResults(CacheTestCase):
             else:
                 mapped[:] = clips[number]
 
-        def identify(content, original=loading.identify):
+        def identify(content, original=plan.identify):
             source = original(content)
             show(1)
             return source
 
-        def finish(plan, original=keeping.finish):
+        def finish(given, original=keeping.finish):
             show(0)
-            return original(plan)
+            return original(given)
 
         with serving(family, "off") as processor:
             right = [processor.prepared(videos=[content]) for content in clips]
         with serving(family, **self.local_files()) as processor:
             with (
                 mock.patch.object(sources, "_MOST_IN_MEMORY", 1 << 20 if size == "small" else 0),
-                mock.patch.object(loading, "identify", identify),
+                mock.patch.object(plan, "identify", identify),
                 mock.patch.object(keeping, "finish", finish),
             ):
                 assert_identical(processor.prepared(videos=[str(link)]), right[size == "large"])
@@ -239,6 +239,23 @@ class TestResults(CacheTestCase):
             return results, processor.prepared([tiny[0], IMAGES[1], tiny[0], IMAGES[1]])
 
         self.assertEqual(self.compare(family, scenario)[0], 2)
+
+    @parameterized.expand([(1,), (-1,)])
+    def test_a_url_that_gives_two_images_in_one_request_poisons_nothing(self, order):
+        from sglang.srt.multimodal.media_artifacts.base import load_image
+
+        home, url = sys.modules[load_image.__module__], data_url(b"it changes")
+        versions = [encode_image(picture(56, 56)), IMAGES[0]][::order]
+
+        def fetch(given, original=home.get_image_bytes):
+            return versions.pop() if given is url else original(given)
+
+        with serving("glm4v", "off") as processor:
+            right = processor.prepared(IMAGES[:1])
+        with serving("glm4v") as processor:
+            with mock.patch.object(home, "get_image_bytes", fetch):
+                processor.prepared([url, url, IMAGES[1]])
+            assert_identical((processor.prepared(IMAGES[:1]), versions), (right, []))
 
     def test_equal_bytes_with_other_options(self):
         _, video = media_types()
@@ -487,6 +504,16 @@ class TestConcurrency(CacheTestCase):
                 (processor.cache.in_flight, bool(processor.cache.store.size)), ({}, not megabytes)
             )
         self.assertEqual(counts["videos opened"], 1 + first_leaves)
+
+    def test_an_icon_does_not_keep_clients_from_sharing_a_video(self):
+        async def scenario(processor):
+            await asyncio.gather(
+                *(request(processor, [encode_image(picture(32, 32))], [clip(1)]) for _ in range(6))
+            )
+
+        with serving("qwen2_5_vl") as processor, counting_work() as counts:
+            asyncio.run(scenario(processor))
+        self.assertEqual(counts["videos opened"], 1)
 
     def test_every_client_of_a_broken_video_gets_the_error(self):
         async def scenario(processor):

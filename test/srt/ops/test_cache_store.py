@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ from parameterized import parameterized
 
 from sglang_vl_fastpath.media import memory, placeholders
 from sglang_vl_fastpath.media.cache import budget, folders
+from sglang_vl_fastpath.media.cache import store as store_module
 from sglang_vl_fastpath.media.cache.sources import identify
 from sglang_vl_fastpath.media.cache.store import Store, segment_of
 from support import TestCase
@@ -56,6 +58,7 @@ class TestStore(TestCase):
         stores[-1].get(chat)
         for number in range(160):
             put(stores[0], f"page {number}")
+        self.assertIsNone(put(stores[0], "a long video", 6))
         self.assertEqual(sorted(stores[0].get([*chat, "page 0", "page 159"])), [*chat, "page 159"])
         self.assertLessEqual(bytes_in(stores[0]._folder.path), 8 * MIB)
 
@@ -70,6 +73,19 @@ class TestStore(TestCase):
         for number in range(20):
             put(store, f"page {number}")
         self.assertEqual(sorted(store.get(chat)), chat)
+
+    def test_what_is_written_during_a_clear_is_counted(self):
+        store = self.store(4 * MIB)
+
+        def unlink(paths, original=store_module._unlink):
+            original(paths)
+            if paths:
+                put(store, uuid.uuid4().hex)
+
+        put(store, "a")
+        with mock.patch.object(store_module, "_unlink", unlink):
+            store.clear()
+        self.assertTrue(0 < bytes_in(store._folder.path) <= store.size)
 
     def test_what_is_above_the_budget_evicts_nothing(self):
         store = self.store(2 * MIB)

@@ -4,20 +4,21 @@ Both times it is stock's own code, so that its permissions, limits and error mes
 """
 
 import contextlib
+import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote, urlparse
 
 from sglang_vl_fastpath.media import job
-from sglang_vl_fastpath.media.cache.sources import Snapshot, Source, identify
-from sglang_vl_fastpath.media.cache.worth import is_tiny
+from sglang_vl_fastpath.media.cache.sources import Snapshot, Source
+from sglang_vl_fastpath.media.cache.worth import has_few_pixels, is_tiny
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import size_of
-from sglang_vl_fastpath.patches.frontend.cache.plan import KINDS, PLAN, Loading, Name, Plan, Slot
+from sglang_vl_fastpath.patches.frontend.cache.plan import KINDS, PLAN, Loading, Name, Plan, Read, Slot
 from sglang_vl_fastpath.patches.frontend.workers import device_of
 
 Options = dict[str, Any]  # the loader's arguments
@@ -52,7 +53,7 @@ async def read(plan: Plan, loader: Loader) -> upstream.Loaded:
 def has_only_tiny_images(plan: Plan) -> bool:
     """Those are decoded as they are read, and never kept."""
     assert plan.loading
-    return len(plan.loading.tiny) == len(plan.loading.sources)
+    return all(one.tiny_image is not None for one in plan.loading.reads.values())
 
 
 async def look_up(plan: Plan, owner: upstream.Caching, options: Options) -> None:
@@ -60,15 +61,21 @@ async def look_up(plan: Plan, owner: upstream.Caching, options: Options) -> None
     # SGLang's own cache may keep this model's images, and nothing is to be kept twice.
     has_its_own = getattr(owner, "artifact_modality", None) and owner.mm_preprocess_cache.enabled
     keyed: dict[str, list[tuple[str, Source]]] = {}
+    tiny: set[str] = set()
     for kind, media in _media(options).items():
-        shared, keyed[kind] = _shared(owner, plan.request, kind), []
+        is_private = kind == "image" and has_its_own
+        shared, keyed[kind] = (_shared(owner, plan.request, kind), is_private and uuid.uuid4().hex), []
         for one, given in zip(media, getattr(plan.request, f"{kind}_data") or (), strict=True):
-            source = plan.loading.sources[kind, id(one)]
-            digest = None if kind == "image" and has_its_own else source.digest
-            keyed[kind].append((key := plan.visit.key(digest, kind, _options(given), shared), source))
-            if digest is None:
+            source, tiny_image = plan.loading.reads[kind, id(one)]
+            keyed[kind].append((key := plan.visit.key(source.digest, kind, _options(given), shared), source))
+            if is_private or source.digest is None:
                 plan.passing.add(key)
-    new = set(await plan.visit.look_up([key for some in keyed.values() for key, _ in some]))
+            if tiny_image is not None:
+                tiny.add(key)
+    new = {
+        *tiny,
+        *await plan.visit.look_up([key for some in keyed.values() for key, _ in some if key not in tiny]),
+    }
     for kind, some in keyed.items():
         plan.slots[kind] = []
         for key, source in some:
@@ -118,13 +125,13 @@ def _load(
     if loading.to_decode is None:
         content = fetch(_url(given))
         if kind == "image" and isinstance(content, bytes) and is_tiny(content):
-            loading.note(name, Source(None, content))
             with _paid_for(plan):
-                return loading.tiny.setdefault(name, decode(content))
-        loading.note(name, identify(content))
-    elif name in loading.tiny:
-        return loading.tiny[name]
-    elif slot := loading.next_to_decode(name):
+                loading.reads.setdefault(name, Read(Source(None, content), decode(content)))
+        else:  # of several reads for one name, which may differ, the first counts for all
+            loading.reads.setdefault(name, Read(loading.identify(content)))
+    if (tiny_image := loading.reads[name].tiny_image) is not None:
+        return tiny_image
+    if loading.to_decode is not None and (slot := loading.next_to_decode(name)):
         with _paid_for(plan):
             return _decode(plan, slot, decode, partial(decode, given))
     return loading.stand_in
@@ -138,12 +145,14 @@ def _paid_for(plan: Plan) -> Any:
 
 def _decode(plan: Plan, slot: Slot, decode: Callable[[object], Any], as_stock: Callable[[], Any]) -> Any:
     """Decode the very bytes that were digested. Otherwise the result is for this request alone."""
+    assert plan.loading
     source = slot.source
+    content = plan.loading.contents.get(source.digest)  # an upload in the same request may have these bytes
     if source.path is None:
         return decode(source.content)
     try:
-        if source.content is not None:
-            return decode(source.content)
+        if content is not None:
+            return decode(content)
         if snapshot := Snapshot.of(source):
             reader = decode(snapshot.path)
             reader.fastpath_snapshot = snapshot  # which lasts while the reader or a copy of it does
@@ -152,7 +161,8 @@ def _decode(plan: Plan, slot: Slot, decode: Callable[[object], Any], as_stock: C
         plan.patch.step_aside(f"a large video file cannot be copied ({error.strerror})")
     except ValueError:
         pass  # FFmpeg may need the file's name to tell its format. Otherwise stock says what is wrong
-    plan.passing.add(slot.key)
+    # Any slot with this file may get this reader.
+    plan.passing.update(other.key for other in plan.slots["video"] if other.source is source)
     return as_stock()
 
 
@@ -189,6 +199,8 @@ def _stand_in_for_the_known(plan: Plan, kind: str, media: list[object], given: l
         if is_new:
             media[place] = decoded[id(given[place])].pop()
             sizes[key] = size_of(media[place]) if kind == "image" else ()
+            if kind == "image" and has_few_pixels(*sizes[key]):  # in a format whose header was not read
+                plan.passing.add(key)
         else:
             media[place] = job.stand_in(
                 *(sizes[key] if key in sizes else plan.visit.found[key].part(key).size)

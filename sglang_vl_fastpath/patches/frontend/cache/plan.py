@@ -7,7 +7,7 @@ import torch
 
 from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.cache.entries import Entry
-from sglang_vl_fastpath.media.cache.sources import Source
+from sglang_vl_fastpath.media.cache.sources import Source, identify
 from sglang_vl_fastpath.media.cache.visit import Visit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patches import upstream
@@ -28,6 +28,13 @@ class Slot(NamedTuple):
     is_new: bool  # this request prepares it, and it is the first in the request with this key
 
 
+class Read(NamedTuple):
+    """What the loader's first run has made of an item."""
+
+    source: Source
+    tiny_image: object | None = None  # decoded at once, since it is not worth keeping
+
+
 class Unfinished(NamedTuple):
     """One of SGLang's items, while it has no features."""
 
@@ -41,17 +48,18 @@ class Unfinished(NamedTuple):
 class Loading:
     """Tells the loader's threads which of its two runs this is."""
 
-    sources: dict[Name, Source] = field(default_factory=dict)
+    reads: dict[Name, Read] = field(default_factory=dict)
     to_decode: dict[Name, list[Slot]] | None = None  # None in the first run
-    tiny: dict[Name, object] = field(default_factory=dict)  # the images that the first run has decoded
     stand_in: torch.Tensor = field(default_factory=job.stand_in)
-    _contents: dict[str, bytes | None] = field(default_factory=dict)
+    # Equal bytes are held once, and a file is read once, however often the request names them.
+    contents: dict[str | None, bytes] = field(default_factory=dict)  # by their digest
+    _files: dict[str, Source] = field(default_factory=dict)
 
-    def note(self, name: Name, source: Source) -> None:
-        """Equal bytes are held once, however often the request names them."""
+    def identify(self, content: bytes | str) -> Source:
+        source = (isinstance(content, str) and self._files.get(content)) or identify(content)
         if source.digest and source.content is not None:
-            source = source._replace(content=self._contents.setdefault(source.digest, source.content))
-        self.sources[name] = source
+            source = source._replace(content=self.contents.setdefault(source.digest, source.content))
+        return self._files.setdefault(content, source) if isinstance(content, str) else source
 
     def next_to_decode(self, name: Name) -> Slot | None:
         assert self.to_decode is not None

@@ -45,15 +45,17 @@ MEDIA_CACHE = Patch(
         f"{_MIXIN}.snapshot_media_source": _here("artifacts:snapshot"),
         f"{MANAGER}:kill_process_tree": _here("lifetime:kill_process_tree"),
     },
-    takes_over=inside(
-        "transformers.processing_utils",
-        "ProcessorMixin._process_images",
-        "ProcessorMixin._process_videos",
-        "ProcessorMixin.get_text_with_replacements",
+    takes_over=(
+        f"{BASE_PROCESSOR}.process_and_combine_mm_data_async",
+        *inside(
+            "transformers.processing_utils",
+            "ProcessorMixin._process_images",
+            "ProcessorMixin._process_videos",
+            "ProcessorMixin.get_text_with_replacements",
+        ),
     ),
     relies_on=(
         LOAD_IMAGE,
-        f"{BASE_PROCESSOR}.process_and_combine_mm_data_async",
         # All that sees a stand-in, or an item without its features
         *_of_base("load_mm_data", "process_and_combine_mm_data", "_process_and_collect_mm_items"),
         *_of_base(
