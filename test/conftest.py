@@ -11,7 +11,7 @@ USE_A_GPU = [Path(__file__).resolve().parent / folder for folder in ("gpu", "srt
 LONGEST_FIRST = (
     *("models/test_cards", "servers/test_families", "servers/test_ways_to_start", "servers/test_encode_once"),
     *("tools/test_benchmark", "servers/test_media_cache", "servers/test_operating", "servers/test_packaging"),
-    *("tools/test_cli", "tools/test_soak", "tools/test_advise", "tools/test_measure"),
+    *("tools/test_cli", "models/test_towers", "models/test_stepping_aside", "tools/test_measure"),
 )
 
 

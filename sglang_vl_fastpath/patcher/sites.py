@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import repeat
 from types import ModuleType
 from typing import Any
@@ -51,12 +51,13 @@ class Site:
 
 def _rebind(old: Any, new: Any) -> None:
     """Follow `from module import name` into the modules of the package that defines the function."""
-    for names in _namespaces(old.__module__.partition(".")[0]):
+    for names in map(vars, _modules_of(old.__module__.partition(".")[0], tuple(sys.modules))):
         if any(map(operator.is_, list(names.values()), repeat(old))):  # in C, since there are so many
             names.update({name: new for name, value in list(names.items()) if value is old})
 
 
-def _namespaces(package: str) -> Iterator[dict[str, Any]]:
-    for name, module in list(sys.modules.items()):
-        if name.startswith(package) and name.partition(".")[0] == package and isinstance(module, ModuleType):
-            yield vars(module)
+@functools.lru_cache(maxsize=2)
+def _modules_of(package: str, _loaded: tuple[str, ...]) -> list[ModuleType]:
+    """Looked for again whenever another module has been loaded."""
+    found = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
+    return [module for module in found if isinstance(module, ModuleType)]

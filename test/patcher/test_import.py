@@ -81,8 +81,8 @@ class TestImport(unittest.TestCase):
 
     @parameterized.expand(
         [
-            ("", str(1 + sum(patch.kind == "fix" for patch in PATCHES))),
-            ("sglang_vl_fastpath.apply('on,+triton,+fixes')", "0"),
+            ("", str(2 + sum(patch.kind == "fix" for patch in PATCHES))),
+            ("sglang_vl_fastpath.apply('on,+triton,+tower_graph,+fixes')", "0"),
             ("sglang_vl_fastpath.revert()", str(len(PATCHES))),
         ]
     )
@@ -129,7 +129,7 @@ class TestSglang(unittest.TestCase):
             ]
 
         stock = bound()
-        sglang_vl_fastpath.apply("on,+triton,+fixes")
+        sglang_vl_fastpath.apply("on,+triton,+tower_graph,+fixes")
         self.addCleanup(sglang_vl_fastpath.revert)
         self.assertEqual({row.state for row in sglang_vl_fastpath.status()}, {"applied"})
         self.assertEqual([inspect.unwrap(function) for function in bound()], stock)

@@ -4,9 +4,9 @@ import contextlib
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from pretend_gpu import graphs, ledger
+from pretend_gpu.nested import replaced
 
 _TAKE_HOST_TENSORS = {"copy_", "_to_copy"}
 _TAKE_HOST_INDICES = {"index", "index_put_", "index_put"}
@@ -64,13 +64,13 @@ def kernel(function):
         with _disable_current_modes():
             result = graphs.run(function, _inner(args), _inner(kwargs))
         ledger.note_launch(given + ledger.tensors_in(result))
-        return tree_map_only(torch.Tensor, OnGpu, result)
+        return replaced(torch.Tensor, OnGpu, result)
 
     return launch
 
 
 def _inner(values):
-    return tree_map_only(OnGpu, lambda tensor: tensor.inner, values)
+    return replaced(OnGpu, lambda tensor: tensor.inner, values)
 
 
 def _pinned(tensor):
@@ -122,7 +122,7 @@ def _dispatch(op, args, kwargs):
     )
     if op._schema.is_mutable:
         return kwargs.get("out", args[0])
-    return tree_map_only(torch.Tensor, OnGpu, result) if ends_on_gpu else result
+    return replaced(torch.Tensor, OnGpu, result) if ends_on_gpu else result
 
 
 class _Mode(TorchDispatchMode):

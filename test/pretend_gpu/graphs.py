@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from pretend_gpu import ledger
+from pretend_gpu.nested import replaced
 
 _GARBAGE = 0xFF  # NaN in every float type
 _state = threading.local()
@@ -67,7 +67,7 @@ class Graph:
         with _disable_current_modes(), torch.no_grad(), _while("is_replaying", True):
             self.pool.spoil()
             for function, arguments, outputs in self.steps:
-                args, kwargs = tree_map_only(_Pointer, tensor, arguments)
+                args, kwargs = replaced(_Pointer, tensor, arguments)
                 for output, values in zip(outputs, ledger.tensors_in(function(*args, **kwargs)), strict=True):
                     if not tensor(output).is_set_to(values):
                         tensor(output).copy_(values)
@@ -79,7 +79,7 @@ class _Recording:
 
     def run(self, function, args, kwargs):
         """The call runs for its result's shape. `undo` takes back what it wrote."""
-        arguments = tree_map_only(torch.Tensor, self._given, (args, kwargs))
+        arguments = replaced(torch.Tensor, self._given, (args, kwargs))
         result = function(*args, **kwargs)
         outputs = [self._pointer(tensor, in_pool=True) for tensor in ledger.tensors_in(result)]
         self.graph.steps.append((function, arguments, outputs))

@@ -7,7 +7,8 @@ from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from pretend_gpu.nested import replaced
 
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"}
 _FREE |= {"_unsafe_view", "detach", "lift_fresh", "record_stream", "is_pinned", "_local_scalar_dense"}
@@ -63,7 +64,9 @@ def in_new_threads(context):
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    found = []
+    replaced(torch.Tensor, found.append, values)
+    return found
 
 
 def note_launch(tensors):

@@ -1,6 +1,7 @@
 """Media that is sent again, on real servers: stock's answers and cached tokens, and nothing left behind."""
 
 import re
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from parameterized import parameterized
@@ -57,7 +58,10 @@ def conversation(server, family, **fields):
 class TestOneServer(ServerTestCase):
     @classmethod
     def setUpClass(cls):
-        servers = server_for(FAMILY, "off"), server_for(FAMILY, "exact", prelude=WATCH)
+        key = uuid.uuid4().hex  # SGLang updates weights only for an administrator
+        ours = server_for(FAMILY, "exact", "--admin-api-key", key, prelude=WATCH)
+        ours._http.headers["Authorization"] = f"Bearer {key}"
+        servers = server_for(FAMILY, "off"), ours
         cls.stock, cls.server = cls.enterClassContext(booted(*servers))
 
     def setUp(self):
@@ -94,7 +98,8 @@ class TestOneServer(ServerTestCase):
         body = requests_for(FAMILY)["both"]
         before = ask(self.server, body)
         update = {"model_path": str(parts.checkpoint(FAMILY)), "flush_cache": True}
-        self.assertTrue(self.server.post("/update_weights_from_disk", update).json()["success"])
+        reply = self.server.post("/update_weights_from_disk", update)
+        self.assertTrue(reply.json().get("success"), reply.text)
         self.assertEqual(work_during(self.server, lambda: ask(self.server, body)), (before, []))
 
     def test_a_flush_empties_it_off_the_event_loop(self):

@@ -31,6 +31,7 @@ def pretending(card):
         "PRETEND_GPU": card,
         "PYTHONPATH": ":".join(path),
         "SGLANG_PLATFORM": "",
+        "OMP_NUM_THREADS": "1",  # its kernels are small, and waking a second thread costs more than it saves
         "CUDA_VISIBLE_DEVICES": "0",
     }
 

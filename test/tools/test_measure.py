@@ -58,6 +58,7 @@ class TestMeasure(unittest.TestCase):
 
     def test_the_command_without_a_gpu(self):
         arguments = ["advise", "--measure", "--model-path", model("glm4v"), "--dtype", "float32"]
+        arguments += ["--json-model-override-args", '{"vision_config": {"patch_size": 56}}']  # fewer patches
         done = run_python(
             "-m", "sglang_vl_fastpath", *arguments, setting="exact", env={"TORCHDYNAMO_DISABLE": "1"}
         )

@@ -8,6 +8,7 @@ import dataclasses
 import zlib
 from typing import Any, cast
 
+import torch
 from PIL import Image
 
 from sglang_vl_fastpath.patcher.sites import Site
@@ -39,10 +40,10 @@ def of_videos(call: Call, output: upstream.Output) -> None:
         return
     if call.video_metadata and call.patch.sibling("video_time"):
         for item in cast(list[Any], output.mm_items):
-            if (
-                item.hash is not None
-                and (seconds := item.model_specific_data.get("second_per_grid_ts")) is not None
-            ):
+            seconds = item.model_specific_data.get("second_per_grid_ts")
+            if seconds is not None and torch.is_tensor(item.feature):
+                item.set_pad_value()  # no other stage need have hashed it
+            if seconds is not None and item.hash is not None:
                 item.set_hash(_mixed(item.hash, seconds.tolist()))
                 output.padded_input_ids = None  # the scheduler then pads with the new value
 
