@@ -10,7 +10,13 @@ USE_A_GPU = [Path(__file__).resolve().parent / folder for folder in ("gpu", "srt
 # So that no worker starts a long file when the others are about to finish.
 LONGEST_FIRST = (
     *("models/test_cards", "servers/test_families", "servers/test_ways_to_start", "servers/test_encode_once"),
-    *("tools/test_benchmark", "servers/test_media_cache", "servers/test_operating", "servers/test_packaging"),
+    *(
+        "servers/test_new_media",
+        "tools/test_benchmark",
+        "servers/test_media_cache",
+        "servers/test_operating",
+        "servers/test_packaging",
+    ),
     *("tools/test_cli", "models/test_towers", "models/test_stepping_aside", "tools/test_measure"),
 )
 

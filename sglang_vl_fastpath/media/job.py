@@ -10,6 +10,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 from sglang_vl_fastpath.media.admission import Release
+from sglang_vl_fastpath.media.byte_tables import Tables
 
 _T = TypeVar("_T")
 
@@ -98,6 +99,7 @@ class Job:
     # Only a request with a video has one. SGLang's cache shares the work on images between requests.
     claim: Claim | None = None
     pixel_dtype: torch.dtype | None = None  # that SGLang will cast to, while its processor runs
+    tables: Tables | None = None  # if its media may travel as bytes
 
     @property
     def admitted(self) -> Claim | None:

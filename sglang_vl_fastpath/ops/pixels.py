@@ -32,8 +32,8 @@ def patchify(
         raise ValueError(
             f"frames of {height} x {width} pixels do not divide into {merge} x {merge} patches of {patch}"
         )
-    if table.dtype not in FLOAT_TYPES or not is_dense(table, (3, 256), table.dtype, cpu):
-        raise ValueError("table must be a contiguous float tensor of shape (3, 256) on the CPU")
+    if table.dtype not in (*FLOAT_TYPES, torch.uint8) or not is_dense(table, (3, 256), table.dtype, cpu):
+        raise ValueError("table must be a contiguous float or uint8 tensor of shape (3, 256) on the CPU")
     steps = -(-count // temporal)
     shape = (steps * (height // patch) * (width // patch), 3 * temporal * patch * patch)
     if out is None:

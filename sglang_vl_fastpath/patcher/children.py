@@ -42,6 +42,11 @@ def forget() -> None:
         _config().pop(_KEY, None)
 
 
+def notes() -> dict[str, object]:
+    """What this process has learnt, and the processes that it starts from now on will know too."""
+    return _config().setdefault(f"{_KEY} notes", {})
+
+
 def _config() -> dict[str, Any]:
     import multiprocessing
 

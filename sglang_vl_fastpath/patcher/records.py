@@ -54,8 +54,8 @@ class Patch(NamedTuple):
 
     # The patches whose adapters run this one. It goes off with the last of them.
     needs: tuple[str, ...] = ()
-    # One more, which it cannot do without whichever of those there is.
-    also_needs: str | None = None
+    # Further groups like `needs`: it needs one patch of each.
+    also_needs: tuple[tuple[str, ...], ...] = ()
     # The patches that this one's adapters ask about, and can do without.
     uses: tuple[str, ...] = ()
     default: bool = True
@@ -76,13 +76,12 @@ class Patch(NamedTuple):
 
     @property
     def dependencies(self) -> tuple[str, ...]:
-        return (*self.needs, self.also_needs) if self.also_needs else self.needs
+        return tuple(name for group in (self.needs, *self.also_needs) for name in group)
 
     def lacking(self, lost: Container[str]) -> tuple[str, ...]:
         """The patches among the `lost` of which it would need one."""
-        if self.also_needs and self.also_needs in lost:
-            return (self.also_needs,)
-        return self.needs if all(name in lost for name in self.needs) else ()
+        groups = (*self.also_needs, self.needs)
+        return next((group for group in groups if all(name in lost for name in group)), ())
 
     def lack(self, lost: Container[str]) -> str | None:
         return f"needs {' or '.join(names)}" if (names := self.lacking(lost)) else None

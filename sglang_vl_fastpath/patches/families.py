@@ -1,6 +1,6 @@
 """What sets the model families apart: one record for each processor, and one for each tower."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -192,6 +192,22 @@ TOWERS = {
         ),
     )
 }
+# The way from the scheduler to the method in which Qwen3-VL gathers the pixels that its rank encodes
+QWEN3_GATHERING = (
+    "get_image_feature",
+    "get_video_feature",
+    "_get_visual_feature",
+    "_materialize_visual_items",
+)
+
+
+def inherits_unchanged(method: object, family: TowerFamily, names: Sequence[str]) -> bool:
+    """Whether `method` belongs to a model that has it, and all of these, from the family's own class."""
+    model = getattr(method, "__self__", None)
+    base = next((base for base in type(model).__mro__ if base.__name__ == family.model_class), None)
+    own = [getattr(base, name, None) for name in names]
+    found = [getattr(getattr(model, name, None), "__func__", None) for name in names]
+    return base is not None and found == own and getattr(method, "__func__", None) in own
 
 
 def tower_of(model_type: str) -> TowerFamily | None:

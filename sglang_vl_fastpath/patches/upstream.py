@@ -54,7 +54,6 @@ class Deployment(Protocol):
 
     tp_size: int
     nnodes: int
-    disaggregation_mode: str
     moe: Deployment
     elastic_ep_backend: str | None
     tokenizer_worker_num: int
@@ -72,6 +71,11 @@ class Context(Protocol):
     def get_serving(self) -> Deployment: ...
     def get_disagg(self) -> Any: ...
     def get_mm(self) -> Any: ...
+
+
+@defined_in(f"{_SRT}.runtime_context")
+class Roles(Protocol):
+    def publish_role(self) -> str | None: ...
 
 
 class Flag(Protocol):
@@ -134,10 +138,18 @@ class Item(Protocol):
     feature: Any
     precomputed_embeddings: object
     model_specific_data: dict[str, Any]
+    hash: int | None
     pad_value: int | None
 
     def is_image(self) -> bool: ...
     def set_pad_value(self) -> None: ...
+    def set_hash(self, hash_value: int) -> None: ...
+    def has_cuda_ipc_proxy(self) -> bool: ...
+    def can_defer_cuda_ipc_feature_reconstruction(self) -> bool: ...
+    def reconstruct(self, target_device: int) -> None: ...
+
+
+Encode = Callable[[list[Item]], object]  # a model's `get_image_feature` or `get_video_feature`
 
 
 @defined_in(f"{_SRT}.managers.mm_utils:MultimodalInputs")
@@ -208,6 +220,7 @@ class Stepping(Protocol):
 
     async def process_mm_data_async(self, *args: object, request_obj: Request, **kwargs: object) -> Any: ...
     async def process_and_combine_mm_data_async(self, *args: object, **kwargs: object) -> Any: ...
+    def _prepare_mm_items_for_transport(self, mm_items: list[Item]) -> list[Item]: ...
     def process_and_combine_mm_data(
         self, *args: object, processor: object = None, **kwargs: object
     ) -> Any: ...
@@ -320,7 +333,6 @@ class Caching(Placement, Protocol):
         self, *args: object, prompt: object, image_data: object, video_data: object
     ) -> Any: ...
     def process_and_combine_mm_data(self, *args: object, **kwargs: object) -> Any: ...
-    def _prepare_mm_items_for_transport(self, mm_items: list[Item]) -> list[Item]: ...
     def shutdown(self) -> None: ...
 
 
@@ -462,8 +474,13 @@ class Items(Protocol):
 @defined_in(f"{_SRT}.managers.mm_schedule")
 class Schedule(Protocol):
     embedding_cache: Any
+    host_offload_event: Any
     MultiModalStaticCache: Callable[[int], object]
+    EmbeddingResult: Callable[..., object]
 
+    def _move_items_to_device(
+        self, items: list[Item], device: torch.device, data_embedding_func: Encode
+    ) -> None: ...
     def _get_chunked_prefill_embedding(
         self,
         data_embedding_func: Callable[..., object],
@@ -474,6 +491,37 @@ class Schedule(Protocol):
         items_offset_list: list[list[tuple[int, int]]],
         input_ids: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+@defined_in(f"{_SRT}.managers.mm_schedule:MultiModalStaticCache")
+class EmbeddingCache(Protocol):
+    max_size: int
+
+    def get_single(self, mm_hash: object) -> Any: ...
+    def set(self, mm_hash: object, embedding: object) -> bool: ...
+
+
+@defined_in(f"{_SRT}.multimodal.transport.cuda_ipc")
+class Lending(Protocol):
+    CUDA_IPC_FEATURE_COPY_EVENT_KEY: str
+
+
+@defined_in(f"{_SRT}.multimodal.transport.cuda_ipc:CudaIpcTensorTransportProxy")
+class IpcProxy(Protocol):
+    def borrow_on_target_device(self, rebuild_device_idx: int) -> torch.Tensor | None: ...
+    def release_borrowed_on_current_stream(self) -> None: ...
+
+
+@defined_in(f"{_SRT}.managers.scheduler:Scheduler")
+class Starting(Protocol):
+    def get_init_info(self) -> dict[str, object]: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.engine")
+class Launching(Protocol):
+    SCHEDULER_PIDS_ARG: str
+
+    def _wait_for_scheduler_ready(self, *args: object) -> list[dict[str, object]]: ...
 
 
 @defined_in(f"{_SRT}.managers.mm_utils")

@@ -9,6 +9,7 @@ import torch
 
 FLOAT32_BOUND = 1e-5
 HALF_PRECISION_BOUND = 1.1
+_HASHES = ("hash", "identity", "pad_value", "pad_values")
 
 
 def assert_identical(ours: Any, stock: Any, where: str = "result", strides: bool = False) -> None:
@@ -32,6 +33,26 @@ def assert_identical(ours: Any, stock: Any, where: str = "result", strides: bool
             assert_identical(*pair, f"{where}[{index}]", strides)
     else:
         _require(ours == stock, where, f"is {ours!r}, not {stock!r}")
+
+
+def assert_same_media(ours: Any, stock: Any) -> None:
+    """For results of `Processor.prepared`, or lists of them, whose hashes `byte_pixels` may have changed.
+
+    All else is identical, and two items share a hash only if they do in stock.
+    """
+    hashes: list[list[Any]] = [[], []]
+
+    def apart(result: Any, found: list[Any]) -> Any:
+        if isinstance(result, list | tuple):
+            return [apart(one, found) for one in result]
+        if not isinstance(result, Mapping):
+            return result
+        found += [tuple(item[name] for name in _HASHES) for item in result["items"]]
+        return {**result, "items": [{**item, **dict.fromkeys(_HASHES)} for item in result["items"]]}
+
+    assert_identical(apart(ours, hashes[0]), apart(stock, hashes[1]))
+    pairs = set(zip(*hashes))
+    _require(len(pairs) == len(set(hashes[0])), "result", "gives one hash to media that stock tells apart")
 
 
 def distance(a: torch.Tensor, b: torch.Tensor) -> float:

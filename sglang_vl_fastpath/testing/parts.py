@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.media import byte_tables
+from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.testing.checkpoints import randomize, write_checkpoint
 from sglang_vl_fastpath.testing.environment import has_gpu, use_cpu_platform
 from sglang_vl_fastpath.testing.families import FAMILIES, family_named
@@ -194,7 +196,7 @@ class Processor:
     def __init__(self, family: str, **options: Any) -> None:
         arguments = publish(family, model_impl="sglang", **options)  # `auto` imports every model
         from sglang.srt.configs.model_config import ModelConfig
-        from sglang.srt.managers import multimodal_processor
+        from sglang.srt.managers import multimodal_processor, scheduler  # noqa: F401 (as a server does)
 
         self.family = family_named(family)
         self.config = ModelConfig.from_server_args(arguments)
@@ -242,11 +244,13 @@ class Processor:
         return self.contents(asyncio.run(self.process(text, images, videos, **fields)))
 
     def contents(self, output: Any) -> dict[str, Any]:
-        """All of a request's prepared media that reaches the scheduler, cache hashes included."""
+        """All of a request's prepared media that reaches the tower, and its cache hashes."""
         self.finalize(output)
         for item in output.mm_items:
             item.feature = self._values(item.feature)
             item.set_pad_value()
+            if packed := item.model_specific_data.pop(byte_tables.KEY, None):
+                item.feature = expand_bytes([item.feature], *byte_tables.unpack(packed, item.feature.device))
         fields = ("feature", "offsets", "hash", "identity", "pad_value", "pad_values", "model_specific_data")
         return {
             "input_ids": list(output.input_ids),

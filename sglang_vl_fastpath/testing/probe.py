@@ -11,6 +11,7 @@ import wrapt
 
 CACHE_SCALE = "FASTPATH_PROBE_CACHE_SCALE"
 MARK = "fastpath-probe[pid {}] encodes {}"
+_PATCHES_A_TOKEN = 4
 
 
 def activate() -> None:
@@ -23,9 +24,18 @@ def _watch(module: Any) -> None:
 
     @wrapt.patch_function_wrapper(module, "_move_items_to_device")
     def _(move: Any, _instance: None, args: Any, kwargs: Any) -> Any:
-        if count := sum(item.feature is not None for item in args[0]):  # not the empty ones of a trial run
+        if count := sum(map(_share, args[0])):
             os.write(sys.stderr.fileno(), f"{MARK.format(os.getpid(), count)}\n".encode())
         return move(*args, **kwargs)
+
+
+def _share(item: Any) -> float:
+    """How much of the item is encoded. A slice of a video has its own grid, and the whole video's tokens."""
+    data = item.model_specific_data
+    if "video_grid_thw" not in data:
+        return item.feature is not None or bool(data)  # not the empty items of a trial run
+    tokens = sum(last + 1 - first for first, last in item.offsets)
+    return min(int(data["video_grid_thw"].prod(-1).sum()) / _PATCHES_A_TOKEN / tokens, 1)
 
 
 def _scale_cache(module: Any) -> None:

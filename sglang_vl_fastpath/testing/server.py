@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -158,12 +158,12 @@ class Server:
             found.setdefault(int(pid), set()).update(names.split(", "))
         return found
 
-    def tower_passes(self) -> dict[int, int]:
-        """By process id, how many items have gone through the tower."""
-        found: Counter[int] = Counter()
-        for pid, items in re.findall(re.escape(probe.MARK).replace(r"\{\}", r"(\d+)"), self.log()):
-            found[int(pid)] += int(items)
-        return dict(found)
+    def tower_passes(self) -> dict[int, float]:
+        """By process id, how many items have gone through the tower. Half of a video is half a pass."""
+        found: dict[int, float] = defaultdict(float)
+        for pid, items in re.findall(re.escape(probe.MARK).replace(r"\{\}", r"([\d.e-]+)"), self.log()):
+            found[int(pid)] += float(items)
+        return {pid: round(passes, 6) for pid, passes in found.items()}
 
     def get(self, path: str, timeout: float = 300) -> requests.Response:
         return self._http.get(self.url + path, timeout=timeout)

@@ -26,7 +26,7 @@ from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase, cuda_ipc, needs_gpu, needs_sglang
 from support.cards import IS_PRETEND, documented_patches, this_card
 
-COSTS = ("launches", "bytes", "syncs", "pageable uploads")
+COSTS = ("launches", "bytes", "bytes up", "bytes down", "syncs", "pageable uploads")
 IMAGES = [encode_image(picture(320, 240)), encode_image(picture(150, 280, seed=1), "PNG")]
 FITTING = {"images": 832, "video": 3840}  # one size of graph for each, since a server's ten take long here
 
@@ -101,8 +101,12 @@ class TestWholePath(TestCase):
         stock, exact, on = (run(family, kind, setting).counts for setting in ("off", "exact", "on"))
         print(f"{family}, {kind}:", *(f"{name} {stock[name]} to {on[name]};" for name in COSTS))
         self.assertGreater(stock["launches"], 50)
-        for name, ours in product(COSTS, (exact, on)):
-            self.assertLessEqual(ours[name], stock[name], name)
+        # GLM normalises a video on the CPU, and `byte_pixels` moves that work to the card.
+        moved = {"bytes"} if (family, kind) == ("glm4v", "video") else set()
+        for name in COSTS:
+            self.assertLessEqual(exact[name], stock[name], name)
+            if name not in moved:
+                self.assertLessEqual(on[name], stock[name], name)
 
     @parameterized.expand(CASES)
     @pytest.mark.any_card

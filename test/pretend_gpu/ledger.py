@@ -84,9 +84,8 @@ def _size(tensor):
 
 def _note_transfer(source, target, blocking):
     is_pageable = target.is_cuda and not source.is_pinned()
-    _note(
-        {"bytes": _size(source), "transfers": 1, "syncs": int(blocking), "pageable uploads": int(is_pageable)}
-    )
+    _note({"transfers": 1, "syncs": int(blocking), "pageable uploads": int(is_pageable)})
+    _note({"bytes": _size(source), "bytes up" if target.is_cuda else "bytes down": _size(source)})
 
 
 class _Watcher(TorchDispatchMode):
@@ -107,5 +106,5 @@ class _Watcher(TorchDispatchMode):
         if not op.is_view and name not in _FREE:
             if name in _GATHERS:  # reads no more of its source than it writes
                 given, made = [min(given[0], made[0], key=_size), *given[1:]], made[:1]
-            note_launch(given + made)
+            note_launch([one for one in given if one is not kwargs.get("out")] + made)
         return result

@@ -15,9 +15,9 @@ def resize_rgb(image, height, width, *, filter, reference, pad, lut, patches, ou
     patch, merge, temporal = patches
     assert reference == "torchvision" and pad == (0, 0)
     planes = resize(image.permute(2, 0, 1), [height, width], {"bilinear": 2, "bicubic": 3}[filter])
-    values = lut.gather(1, planes.flatten(1).long()).view(
-        3, -1, merge, patch, width // patch // merge, merge, patch
-    )
+    values = planes if lut is None else lut.gather(1, planes.flatten(1).long())
+    assert out.dtype == values.dtype
+    values = values.reshape(3, -1, merge, patch, width // patch // merge, merge, patch)
     steps = values[None].expand(temporal, *values.shape)
     out.copy_(steps.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(out.shape))
 
@@ -27,7 +27,7 @@ def digests(tensors):
 
 
 def _resize_with_a_host_table(*args, lut, **options):
-    return kernel(resize_rgb)(*args, lut=lut.cuda(), **options)
+    return kernel(resize_rgb)(*args, lut=None if lut is None else lut.cuda(), **options)
 
 
 def _write_word(device, address, value, transport):

@@ -1,6 +1,7 @@
 import contextlib
 import fcntl
 import functools
+import importlib.metadata
 import os
 import pickle
 import sys
@@ -84,7 +85,13 @@ def expected_patches(family, setting="on"):
         "media_cache",
     }
     http |= {"qwen3_image_mrope"} if tower == "qwen3_vl" else set()
-    return http, tower_patches(tower) if setting == "on" else {f"{tower}_layout"}
+    if setting != "on":
+        return http, {f"{tower}_layout"}
+    spans_frames = tower == "qwen2_5_vl" and importlib.metadata.version("sglang").startswith("0.")
+    return http | {"byte_pixels"}, tower_patches(tower) | {
+        "byte_pixels",
+        *["frame_slices"] * (not spans_frames),
+    }
 
 
 def stock_answers_for(family, *flags, env=None, running=None):
@@ -115,7 +122,7 @@ class ServerTestCase(TestCase):
     def assert_used(self, server, family, setting, schedulers=1):
         http, tower = expected_patches(family, setting)
         used = list(server.patches("using").values())
-        in_towers = [names - {"pad_tokens", "warm_up"} for names in used if names & tower]
+        in_towers = [names - {"pad_tokens", "warm_up"} for names in used if "encode_once" in names]
         self.assertEqual(in_towers, [tower | {"encode_once", "decode_mrope"}] * schedulers)
         self.assertLessEqual(http, set().union(*used))
-        self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING")
+        self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING(?!.*spans a whole video)")

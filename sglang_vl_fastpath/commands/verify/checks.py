@@ -18,10 +18,12 @@ import sglang_vl_fastpath
 from sglang_vl_fastpath.commands.verify import tower_checks
 from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
-from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.environment import has_gpu
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
+
+_SLICES_BOUND = 0.02  # of rounding in bfloat16. A frame that saw another would be far past it
 
 
 def cu_seqlens(patched: Patched) -> None:
@@ -53,7 +55,7 @@ def media(family: str, patched: Patched, video: str | None = None) -> None:
 
     stock = prepare()
     with patched("-media_cache"):  # it has checks of its own, and would leave `early_hash` nothing to do
-        assert_identical(prepare(), stock)
+        patched.assert_same_media(prepare(), stock)
 
 
 def repeated_media(family: str, patched: Patched) -> None:
@@ -72,7 +74,7 @@ def repeated_media(family: str, patched: Patched) -> None:
 
     stock = prepare()
     with patched():
-        assert_identical(prepare(), stock)
+        patched.assert_same_media(prepare(), stock)
 
 
 def _clip(format: str) -> bytes:
@@ -148,25 +150,37 @@ def disconnect(family: str, patched: Patched) -> None:
 def chunked_prefill(family: str, patched: Patched) -> None:
     """Against stock with a cache that holds the video, where ours has none."""
     parts.start_ranks()
-    from sglang.srt.managers import mm_schedule, scheduler  # noqa: F401 (encode_once arrives with it)
+    from sglang.srt.managers import mm_schedule
 
-    def prefill(cache_bytes: int) -> list[torch.Tensor]:
+    def prefill(cache_bytes: int) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
         mm_schedule.init_mm_embedding_cache(cache_bytes)
         with contextlib.closing(parts.Processor(family)) as processor:
-            model = path.build_model(processor)
-            model.visual.register_forward_hook(lambda _, args, out: _ramp(out))
-            output = asyncio.run(processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")]))
-            ids, inputs = path.deliver(processor, output)
-            return [path.embed(model, (ids, inputs, start, start + 90)) for start in range(0, len(ids), 90)]
+            model, seen, made = path.build_model(processor), [], []
 
-    stock = prefill(1 << 30)
+            def note(tower: Any, args: tuple[torch.Tensor, ...], rows: torch.Tensor) -> torch.Tensor:
+                seen.append(args[0])
+                made.append(rows)
+                return _from_pixels(args[0], rows)
+
+            model.visual.register_forward_hook(note)
+            media = [encode_image(picture(150, 100))], [_clip("GIF")]
+            ids, inputs = path.deliver(
+                processor, asyncio.run(processor.process(processor.family.prompt(1, 1), *media))
+            )
+            chunks = [path.embed(model, (ids, inputs, at, at + 90)) for at in range(0, len(ids), 90)]
+            return chunks, torch.cat(seen), torch.cat(made)
+
+    *stock, stock_rows = prefill(1 << 30)
     with patched("-tower_graph"):
-        assert_identical(prefill(0), stock)
+        *ours, rows = prefill(0)
+    assert_identical(ours, stock, "the language model's input and the tower's")
+    if (found := distance(rows, stock_rows)) > _SLICES_BOUND:
+        raise AssertionError(f"the tower's output for slices is {found:.3g} from that for the whole video")
 
 
-def _ramp(rows: torch.Tensor) -> torch.Tensor:
+def _from_pixels(pixels: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """Rows that differ from each other, and that no rounding in the tower can change."""
-    return torch.arange(rows.numel(), device=rows.device).view(rows.shape).remainder(251).to(rows.dtype)
+    return pixels.reshape(len(rows), -1)[:, : rows.shape[1]].to(rows.dtype).contiguous()
 
 
 def decode_positions(patched: Patched) -> None:
@@ -230,7 +244,7 @@ CHECKS: dict[str, Callable[[Patched], None]] = {
     "the grid limit": grid_limit,
     **{f"bad input to {family}": partial(bad_input, family) for family in ("qwen2_vl", "glm4v")},
     **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},
-    "chunked prefill": partial(chunked_prefill, "qwen3_vl"),
+    **{f"{family} in chunks": partial(chunked_prefill, family) for family in TOWERS},
     "decode positions": decode_positions,
     "padding": padding,
     "the warm-up": warm_up,

@@ -7,6 +7,7 @@ import sglang_vl_fastpath
 from sglang_vl_fastpath.patcher.settings import switched_off
 from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 
 
 class Patched:
@@ -20,6 +21,9 @@ class Patched:
 
     def selects(self, name: str) -> bool:
         return name not in switched_off(self.setting, PATCHES)
+
+    def assert_same_media(self, ours: object, stock: object) -> None:
+        (assert_same_media if self.selects("byte_pixels") else assert_identical)(ours, stock)
 
     @contextlib.contextmanager
     def __call__(self, *switches: str, fix: str | None = None) -> Iterator[None]:

@@ -54,5 +54,7 @@ def rows_of(keys: Sequence[str], found: Mapping[str, Entry]) -> torch.Tensor:
             start = spans.pop()[1]
         spans.append((feature, start, stop))
     pieces = [feature[start:stop] for feature, start, stop in spans]
+    if len({piece.dtype for piece in pieces}) > 1:  # torch would join bytes and their values in silence
+        raise RuntimeError("The videos of one item were prepared in different forms.")
     device = next((piece.device for piece in pieces if not piece.is_cpu), "cpu")
     return pieces[0] if len(pieces) == 1 else torch.cat([piece.to(device) for piece in pieces])

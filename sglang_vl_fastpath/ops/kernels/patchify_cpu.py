@@ -10,7 +10,7 @@ from sglang_vl_fastpath.ops.kernels.memory import compile_serial, pointer_to
 def compile_kernel(item_size: int, patch: int) -> Any:
     """Values are only moved, so one variant serves every type of `item_size` bytes."""
     bytes_at = pointer_to(types.uint8)
-    values_at = pointer_to({2: types.uint16, 4: types.uint32}[item_size])
+    values_at = pointer_to({1: types.uint8, 2: types.uint16, 4: types.uint32}[item_size])
 
     @compile_serial(
         "void(intp, intp, intp, UniTuple(intp, 4), UniTuple(intp, 4), UniTuple(intp, 2), intp, intp)"

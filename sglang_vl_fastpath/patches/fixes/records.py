@@ -21,9 +21,8 @@ FIX_PATCHES = (
         QWEN2_5_VL,
         "Stock gives a video's frames the times of 24 frames a second, whatever it sampled.",
         "stock passes `video_metadata` for this model",
-    )._replace(
-        also_needs="qwen_checks"
-    ),  # true times can pass the model's last position, which stops the server
+        # True times can pass the model's last position, which stops the server.
+    )._replace(also_needs=(("qwen_checks",),)),
     _qwen_fix(
         "clear_background",
         QWEN.models,

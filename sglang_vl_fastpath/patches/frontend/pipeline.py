@@ -9,6 +9,7 @@ for a kept feature and in `transport.py` for any other.
 """
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -17,7 +18,14 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.fixes.call import CALL
-from sglang_vl_fastpath.patches.frontend import corrections, early_hash, event_loop, grid_limit, qwen_video
+from sglang_vl_fastpath.patches.frontend import (
+    byte_pixels,
+    corrections,
+    early_hash,
+    event_loop,
+    grid_limit,
+    qwen_video,
+)
 from sglang_vl_fastpath.patches.frontend.cache import keeping, loading, plan
 from sglang_vl_fastpath.patches.frontend.checks import around
 from sglang_vl_fastpath.patches.frontend.workers import discarded_on_error
@@ -28,7 +36,12 @@ async def request(site: Site, self: upstream.Processor, *args: object, **kwargs:
     if (asked := cast(upstream.Request | None, kwargs.get("request_obj"))) is None:
         return await site.original(self, *args, **kwargs)
     call = corrections.begin(_own(site, "corrections"), self, args, kwargs)
-    with CALL.holding(call), around.naming_the_cause(call):
+    tables = byte_pixels.tables_for(site.patch.sibling("byte_pixels"), self)
+    with (
+        job.JOB.holding(replace(job.current(), tables=tables)),
+        CALL.holding(call),
+        around.naming_the_cause(call),
+    ):
         if call:
             around.check_request(call)  # check
             kwargs = corrections.of_the_request(call, kwargs)  # correct
@@ -109,11 +122,19 @@ def combine(
 ) -> object:
     if call := CALL.get():
         kwargs = corrections.of_the_media(call, base_output, kwargs)
-    with contextlib.suppress(
-        StopIteration
-    ):  # asyncio cannot put it into a future, and the request would hang
+    # asyncio cannot put StopIteration into a future, and the request would hang.
+    with contextlib.suppress(StopIteration):
         return site.original(self, base_output, *args, **kwargs)  # resize, and tokenise
     raise ValueError("The prompt has more image or video placeholders than the request has media.")
+
+
+def for_transport(site: Site, self: upstream.Processor, mm_items: list[upstream.Item]) -> list[upstream.Item]:
+    """Stock has cut the media into items, and has not yet hashed them."""
+    if visit := plan.in_force():
+        return keeping.for_transport(visit, mm_items, partial(site.original, self))
+    for item in mm_items:
+        byte_pixels.mark(item, item.feature)
+    return site.original(self, mm_items)
 
 
 def _own(site: Site, stage: str) -> AppliedPatch | None:

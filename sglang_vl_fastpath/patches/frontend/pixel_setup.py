@@ -13,6 +13,7 @@ from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+from sglang_vl_fastpath.patches.frontend import byte_pixels
 from sglang_vl_fastpath.patches.frontend.workers import device_of
 
 
@@ -22,7 +23,7 @@ def build_kernel(patch: AppliedPatch, owner: upstream.Placement) -> None:
         patch_size = getattr(getattr(owner._processor, "image_processor", None), "patch_size", None)
         if patch_size and "cpu" in (device_of(owner), owner.video_preprocessing_device):
             dtype = _pixel_dtype(patch, owner, owner._processor) or torch.float32
-            CPU_KERNEL.build(dtype.itemsize, patch_size)
+            CPU_KERNEL.build(1 if byte_pixels.is_equipped(owner) else dtype.itemsize, patch_size)
 
 
 def built_in_an_encoder(site: Site, self: upstream.PixelProcessor, *args: object, **kwargs: object) -> None:

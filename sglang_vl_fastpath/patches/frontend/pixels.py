@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import torch
 from PIL import Image
 
 from sglang_vl_fastpath.media import job
+from sglang_vl_fastpath.media.byte_tables import Table
 from sglang_vl_fastpath.media.pillow import pixels_of
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL, allocate, patchify
 from sglang_vl_fastpath.patcher.sites import Site
@@ -16,6 +17,9 @@ from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.grid_limit import check_total
 
 _NORMALIZATION = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+_RESULTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+_NOT_ON_THE_CPU = "the media is not 8-bit RGB on the CPU"
+_SWITCHED_OFF = "resizing or scaling is switched off"
 _CHUNK_BYTES = 8 << 20
 _EVERY_BYTE = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1, 1)
 
@@ -23,26 +27,20 @@ _EVERY_BYTE = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, 3, 1,
 class _Item(NamedTuple):
     shape: tuple[int, ...]  # (3, height, width), after the frame count for a video
     read: Callable[[int, int], torch.Tensor]  # frames start to stop, as (count, 3 or 4, height, width)
+    is_cpu: bool = True
 
 
 def images(site: Site, self: upstream.PixelProcessor, images: object, *args: object, **options: Any) -> Any:
-    on_cpu = torch.device(options.get("device") or "cpu").type == "cpu"
-    plain = on_cpu and not args and options.get("input_data_format") is None
-    items = (
-        [_image_item(self, one, options) for one in images]
-        if plain and isinstance(images, list | tuple)
-        else []
-    )
-    result = _to_features(site, self, items, options, ("pixel_values", "image_grid_thw"))
-    return site.original(self, images, *args, **options) if result is None else result
+    is_plain = not args and options.get("input_data_format") is None and isinstance(images, list | tuple)
+    items = [_image_item(self, one, options) for one in cast(list, images)] if is_plain else []
+    return _prepare(site, self, "image", items, options, partial(site.original, self, images, *args))
 
 
 def videos(
     site: Site, self: upstream.PixelProcessor, videos: Sequence[object], *args: object, **options: Any
 ) -> Any:
     items = [] if args else [_video_item(video) for video in videos]
-    result = _to_features(site, self, items, options, ("pixel_values_videos", "video_grid_thw"))
-    return site.original(self, videos, *args, **options) if result is None else result
+    return _prepare(site, self, "video", items, options, partial(site.original, self, videos, *args))
 
 
 def resized_shape(
@@ -70,7 +68,7 @@ def resize_to(
 
 
 def _is_rgb(value: object, dims: int) -> TypeGuard[torch.Tensor]:
-    if not isinstance(value, torch.Tensor) or not value.is_cpu or value.dtype != torch.uint8:
+    if not isinstance(value, torch.Tensor) or value.dtype != torch.uint8:
         return False
     return value.dim() == dims and value.shape[-3] == 3 and value.numel() > 0
 
@@ -79,7 +77,7 @@ def _image_item(
     processor: upstream.PixelProcessor, image: object, options: Mapping[str, Any]
 ) -> _Item | None:
     if _is_rgb(image, 3):
-        return _Item(tuple(image.shape), lambda start, stop: image[None])
+        return _Item(tuple(image.shape), lambda start, stop: image[None], image.is_cpu)
     if (
         isinstance(image, Image.Image)
         and min(image.size)
@@ -92,7 +90,9 @@ def _image_item(
 
 
 def _video_item(video: object) -> _Item | None:
-    return _Item(tuple(video.shape), lambda start, stop: video[start:stop]) if _is_rgb(video, 4) else None
+    if not _is_rgb(video, 4):
+        return None
+    return _Item(tuple(video.shape), lambda start, stop: video[start:stop], video.is_cpu)
 
 
 def _uncovered(
@@ -106,29 +106,88 @@ def _uncovered(
     if any(callable(value) for value in vars(processor).values()):
         return "a method of the processor is hooked"
     if not items or None in items:
-        return "the media is not 8-bit RGB on the CPU"
-    if not options.get("do_resize") or not (options.get("do_normalize") or options.get("do_rescale")):
-        return "resizing or scaling is switched off"
-    if not CPU_KERNEL.is_built((job.current().pixel_dtype or torch.float32).itemsize, options["patch_size"]):
-        return "its kernel was not built with the processor"
-    return None
+        return _NOT_ON_THE_CPU
+    return None if options.get("do_normalize") or options.get("do_rescale") else _SWITCHED_OFF
 
 
-def _to_features(
+def _why_no_pass(
+    items: Sequence[_Item], kind: str, options: Mapping[str, Any], table: torch.Tensor
+) -> str | None:
+    device = torch.device((kind == "image" and options.get("device")) or "cpu")  # a video has moved already
+    if device.type != "cpu" or not all(item.is_cpu for item in items):
+        return _NOT_ON_THE_CPU
+    if not options.get("do_resize"):
+        return _SWITCHED_OFF
+    is_built = CPU_KERNEL.is_built(table.itemsize, options["patch_size"])
+    return None if is_built else "its kernel was not built with the processor"
+
+
+def _prepare(
     site: Site,
     processor: upstream.PixelProcessor,
+    kind: str,
     items: list[Any],
     options: Mapping[str, Any],
-    keys: Sequence[str],
+    stock: Callable[..., Any],
 ) -> Any:
-    """The processor's result, or None if stock must make it."""
     if not site.patch.ready():
-        return None
+        return stock(**options)
     if reason := _uncovered(site, processor, items, options):
         site.patch.step_aside(reason)
-        return None
+        return stock(**options)
+    # Stock's own arithmetic on every byte value, so that looking a byte up gives the same bits.
+    table = processor.rescale_and_normalize(_EVERY_BYTE, *(options[name] for name in _NORMALIZATION))
+    table = table.reshape(3, 256).to(job.current().pixel_dtype or table.dtype)
+    temporal, tables = options["temporal_patch_size"], job.current().tables
+    repeats = temporal if kind == "image" else 1
+    if tables and tables.admit(kind, Table(table, repeats)):
+        table, temporal = _EVERY_BYTE.view(3, 256), temporal // repeats
+        stock = partial(_bytes_from_stock, stock, processor, items, repeats)
+        if as_bytes := site.patch.sibling("byte_pixels"):
+            as_bytes.ran()
+    if reason := _why_no_pass(items, kind, options, table):
+        site.patch.step_aside(reason)
+        return stock(**options)
     site.patch.ran()
-    patch, temporal = options["patch_size"], options["temporal_patch_size"]
+    result = _one_pass(site, processor, items, options, table, temporal)
+    if result is None:
+        return stock(**options)
+    result_class = sys.modules[site.owner.__module__].BatchFeature  # images and videos each have their own
+    return result_class(dict(zip(_RESULTS[kind], result)), tensor_type=options.get("return_tensors"))
+
+
+def _bytes_from_stock(
+    stock: Callable[..., Any],
+    processor: upstream.PixelProcessor,
+    items: Sequence[_Item],
+    repeats: int,
+    **options: Any,
+) -> Any:
+    """Stock's own resizing, as on a GPU, with the normalisation left out and an image's frame only once."""
+    options |= {"do_rescale": False, "do_normalize": False}
+    if repeats == 1:
+        return stock(**options)
+    once = options | {"temporal_patch_size": 1}
+    shapes = {item.shape for item in items} if options.get("do_resize") else ()
+    if all(
+        resized_shape(processor, shape, once) == resized_shape(processor, shape, options) for shape in shapes
+    ):
+        return stock(**once)
+    result = stock(**options)  # GLM's limits on an image's size count both frames
+    result["pixel_values"] = result["pixel_values"].unflatten(1, (3, repeats, -1))[:, :, 0].flatten(1)
+    return result
+
+
+def _one_pass(
+    site: Site,
+    processor: upstream.PixelProcessor,
+    items: Sequence[_Item],
+    options: Mapping[str, Any],
+    table: torch.Tensor,
+    temporal: int,
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The patches, with `temporal` frames in each, and their grid."""
+    patch = options["patch_size"]
     sizes = [resized_shape(processor, item.shape, options) for item in items]
     steps = [-(-item.shape[0] // temporal) if len(item.shape) == 4 else 1 for item in items]
     grid = [(t, height // patch, width // patch) for t, (height, width) in zip(steps, sizes)]
@@ -137,16 +196,11 @@ def _to_features(
         return None
     if site.patch.sibling("grid_limit"):
         check_total(sum(counts))
-
-    # Stock's own arithmetic on every byte value, so that looking a byte up gives the same bits.
-    table = processor.rescale_and_normalize(_EVERY_BYTE, *(options[name] for name in _NORMALIZATION))
-    table = table.reshape(3, 256).to(job.current().pixel_dtype or table.dtype)
     out = allocate((sum(counts), 3 * temporal * patch * patch), table.dtype)
     for item, size, t, rows in zip(items, sizes, steps, out.split(counts)):
         resize = partial(resize_to, processor, size=size, resample=options["resample"])
-        _fill(rows.view(t, -1, rows.shape[1]), item, resize, table, options)
-    result_class = sys.modules[site.owner.__module__].BatchFeature  # images and videos each have their own
-    return result_class(dict(zip(keys, (out, torch.tensor(grid)))), tensor_type=options.get("return_tensors"))
+        _fill(rows.view(t, -1, rows.shape[1]), item, resize, table, (patch, options["merge_size"], temporal))
+    return out, torch.tensor(grid)
 
 
 def _fill(
@@ -154,10 +208,10 @@ def _fill(
     item: _Item,
     resize: Callable[..., torch.Tensor],
     table: torch.Tensor,
-    options: Mapping[str, Any],
+    sizes: tuple[int, int, int],
 ) -> None:
     """Write one item's patches, a few time steps at a time."""
-    patch, merge, temporal = options["patch_size"], options["merge_size"], options["temporal_patch_size"]
+    patch, merge, temporal = sizes
     chunk = max(1, _CHUNK_BYTES // (3 * temporal * item.shape[-2] * item.shape[-1]))
     for start in range(0, len(steps), chunk):
         job.raise_if_cancelled()

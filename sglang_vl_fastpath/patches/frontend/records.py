@@ -41,6 +41,7 @@ def _pipeline(family: ProcessorFamily) -> Patch:
             f"{processor}.load_mm_data": _here("pipeline:load"),
             f"{processor}.process_and_combine_mm_data_async": _here("pipeline:choose_a_thread"),
             f"{processor}.process_and_combine_mm_data": _here("pipeline:combine"),
+            f"{processor}._prepare_mm_items_for_transport": _here("pipeline:for_transport"),
             **family.video_wraps,
         },
         reads=protocols(
@@ -71,7 +72,7 @@ def _corrections(family: ProcessorFamily) -> Patch:
         ),
         traits=family.check_traits,
         needs=(f"{family.prefix}_pipeline",),
-        also_needs="image_loading",
+        also_needs=(("image_loading",),),
     )
 
 

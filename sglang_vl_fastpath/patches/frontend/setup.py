@@ -8,7 +8,7 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import PROCESSORS
-from sglang_vl_fastpath.patches.frontend import event_loop, pixel_setup
+from sglang_vl_fastpath.patches.frontend import byte_pixels, event_loop, pixel_setup
 from sglang_vl_fastpath.patches.frontend.cache.lifetime import give_a_cache
 from sglang_vl_fastpath.patches.frontend.workers import device_of
 
@@ -19,32 +19,37 @@ def get_mm_processor(site: Site, hf_config: upstream.ModelConfig, *args: object,
         return owner
     sweep()  # what a killed server has left goes, whether or not this one has a cache
     for family in PROCESSORS:
-        if pixels := site.patch.sibling(f"{family.prefix}_pixels"):
-            pixel_setup.build_kernel(pixels, owner)
         pipeline = site.patch.sibling(f"{family.prefix}_pipeline")
         if pipeline and any(model.__name__ in hf_config.architectures for model in pipeline.subject.models):
             _equip(pipeline, family.prefix, owner)
+        if pixels := site.patch.sibling(f"{family.prefix}_pixels"):
+            pixel_setup.build_kernel(pixels, owner)
     return owner
 
 
 def _equip(pipeline: AppliedPatch, prefix: str, owner: upstream.Processor) -> None:
     media, cache = pipeline.sibling(f"{prefix}_media"), pipeline.sibling("media_cache")
+    as_bytes = pipeline.sibling("byte_pixels")
     if "TokenSpace" in type(owner).__name__:
         reason = "--enable-token-space-processor bypasses the media patches. Drop that flag to use them"
         corrections = pipeline.sibling(f"{prefix}_corrections")
         if corrections:
             corrections.idle = reason  # so that the summary leaves out the fixes
-        return _go_without(reason, media, cache, corrections and corrections.sibling(f"{prefix}_checks"))
+        return _go_without(
+            reason, media, cache, as_bytes, corrections and corrections.sibling(f"{prefix}_checks")
+        )
     if type(owner.io_executor) is ThreadPoolExecutor:  # which, unlike SGLang's own, drops a request's state
         _pass_the_context(owner.io_executor, "submit")
         if owner.mm_processor_executor:
             _pass_the_context(owner.mm_processor_executor, "run")
     if uncovered := _uncovered(owner, pipeline.subject):
-        return _go_without(uncovered, media, cache)
+        return _go_without(uncovered, media, cache, as_bytes)
     if media:
         event_loop.give_workers(media, owner)
     if cache:
         give_a_cache(cache, owner)
+    if as_bytes:
+        byte_pixels.equip(as_bytes, owner)
 
 
 def _uncovered(owner: upstream.Processor, covered: type) -> str | None:

@@ -17,7 +17,7 @@ from sglang_vl_fastpath.patches.families import tower_of
 from sglang_vl_fastpath.patches.fixes.records import FIX_PATCHES
 from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
 from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
-from sglang_vl_fastpath.patches.scheduler import encode_once
+from sglang_vl_fastpath.patches.scheduler import encode_once, frame_slices
 
 _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
 
@@ -36,9 +36,12 @@ http, scheduler, encoder = (partial(_started, role) for role in ("http", "schedu
 
 
 def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
-    is_covered = tower_of(model_type) is not None
+    family = tower_of(model_type)
+    is_covered = family is not None
     if role == "scheduler" and is_covered and (patch := _engine.applied("encode_once")):
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
+    if family and (patch := _engine.applied("frame_slices")) and (why := frame_slices.why_not(patch, family)):
+        patch.stand_by(why)
     everything = _for_model(_engine.status(with_internal=True), model_type)
     rows = [row for row in everything if not _engine.record(row.name).is_internal]
     bypassed = _bypassed_by_rust(rows) if hosts_rust_server else {}
@@ -94,7 +97,7 @@ def _lost(rows: list[Status], counts_idle: bool = False) -> dict[str, str]:
 
 
 def _bypassed_by_rust(rows: list[Status]) -> dict[str, str]:
-    names = {patch.name for patch in (*FRONTEND_PATCHES, *FIX_PATCHES)}
+    names = {"byte_pixels", *(patch.name for patch in (*FRONTEND_PATCHES, *FIX_PATCHES))}
     return {row.name: _RUST for row in rows if row.name in names}
 
 

@@ -1,11 +1,26 @@
 from sglang_vl_fastpath.patcher.records import Models, Patch
-from sglang_vl_fastpath.patches.families import ALL_MODELS, QWEN2_5_VL, QWEN2_VL, TOWERS, together
+from sglang_vl_fastpath.patches.families import (
+    ALL_MODELS,
+    PROCESSORS,
+    QWEN2_5_VL,
+    QWEN2_VL,
+    QWEN3_GATHERING,
+    TOWERS,
+    together,
+)
 from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, protocols
 
 _BATCH = "sglang.srt.model_executor.forward_batch_info"
 _KV_CACHE = "sglang.srt.mem_cache.common"
 _PADDING = "sglang.srt.managers.mm_utils"
 _ROTARY = "sglang.srt.layers.rotary_embedding.utils"
+_SCHEDULER = "sglang.srt.managers.scheduler"
+_SCHEDULE = "sglang.srt.managers.mm_schedule"
+_ENGINE = "sglang.srt.entrypoints.engine"
+_PIXELS = tuple(f"{family.prefix}_pixels" for family in PROCESSORS)
+_QWEN3_GATHERING = inside(
+    TOWERS["qwen3_vl"].module, *(f"{TOWERS['qwen3_vl'].model_class}.{name}" for name in QWEN3_GATHERING)
+)
 
 
 def _here(name: str) -> str:
@@ -14,22 +29,85 @@ def _here(name: str) -> str:
 
 SCHEDULER_PATCHES = (
     Patch(
+        "embedding",
+        "exact",
+        ALL_MODELS,
+        why="Each of SGLang's functions has one wrapper of ours, however many stages run in it.",
+        retire_when="its stages have gone",
+        module=_SCHEDULER,
+        wraps={
+            f"{_SCHEDULE}:_get_chunked_prefill_embedding": _here("embedding:chunk_rows"),
+            f"{_KV_CACHE}:release_kv_cache": _here("embedding:release"),
+            f"{_KV_CACHE}:Req.release_mm_inputs_on_abort": _here("embedding:release"),
+        },
+        reads=protocols(
+            *("Schedule", "KvCache", "ScheduledRequest", "Inputs", "Item", "Items", "Kinds", "Pruning"),
+            *(
+                "Lending",
+                "Context",
+                "Deployment",
+                *(f"Model@{f.module}:{f.model_class}" for f in TOWERS.values()),
+            ),
+        ),
+        probe=_here("embedding:stock_slices_by_range"),
+        is_internal=True,
+    ),
+    Patch(
+        "launch",
+        "exact",
+        ALL_MODELS,
+        why="The HTTP process must know that its schedulers can read what it sends.",
+        retire_when="byte_pixels has gone",
+        module=_ENGINE,
+        wraps={f"{_ENGINE}:_wait_for_scheduler_ready": adapter("frontend.byte_pixels:hear_ready")},
+        reads=protocols("Launching"),
+        is_internal=True,
+    ),
+    Patch(
         "encode_once",
         "exact",
         ALL_MODELS,
         why="Stock runs the tower again for every prefill chunk of an item that its embedding cache refuses.",
         retire_when="stock keeps an item's embedding until its request has passed it",
-        module="sglang.srt.managers.scheduler",
-        wraps={
-            "sglang.srt.managers.mm_schedule:_get_chunked_prefill_embedding": _here("encode_once:chunk_rows"),
-            f"{_KV_CACHE}:release_kv_cache": _here("encode_once:release"),
-            f"{_KV_CACHE}:Req.release_mm_inputs_on_abort": _here("encode_once:release"),
-        },
-        reads=protocols(
-            *("Schedule", "KvCache", "ScheduledRequest", "Inputs", "Item", "Items", "Kinds", "Pruning"),
-            *("Context", "Deployment", *(f"Model@{f.module}:{f.model_class}" for f in TOWERS.values())),
+        module=_SCHEDULER,
+        needs=("embedding",),
+    ),
+    Patch(
+        "frame_slices",
+        "rounding",
+        ALL_MODELS,
+        why="Stock encodes a whole video in one call, whose memory grows with the clip.",
+        retire_when="stock encodes only the frames of the chunk at hand",
+        module=_SCHEDULER,
+        # No time step may see another.
+        relies_on=tuple(
+            target
+            for f in TOWERS.values()
+            for target in inside(f.module, f"{f.tower_class}.forward", f"{f.model_class}.get_video_feature")
         ),
-        probe=_here("encode_once:stock_slices_by_range"),
+        reads=(*DETERMINISM, *protocols("EmbeddingCache")),
+        traits={"attention_spans_video": ()},
+        needs=("encode_once",),
+    ),
+    Patch(
+        "byte_pixels",
+        "rounding",  # the tower's input is stock's, but an item's hash is not
+        ALL_MODELS,
+        why="Stock hashes, sends and uploads floats, which are up to eight times the size of the pixels.",
+        retire_when="stock sends 8-bit patches, and normalises them on the device",
+        module=_SCHEDULER,
+        replaces={_QWEN3_GATHERING[-1]: _here("byte_input:gather")},
+        wraps={
+            f"{_SCHEDULER}:Scheduler.get_init_info": adapter("frontend.byte_pixels:say_ready"),
+            f"{_SCHEDULE}:MultimodalDataItem.set_pad_value": _here("byte_input:identify"),
+        },
+        takes_over=_QWEN3_GATHERING[:-1],  # nobody else's hook may be given bytes
+        relies_on=inside(_SCHEDULE, "MultimodalDataItem.set_pad_value", "MultimodalDataItem.set_hash"),
+        reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "Starting", "IpcProxy")),
+        traits={"hashes_all_inputs": ()},
+        needs=_PIXELS,
+        also_needs=(tuple(f"{f.prefix}_pipeline" for f in PROCESSORS), ("embedding",), ("launch",)),
+        uses=(*_PIXELS, "embedding"),
     ),
     Patch(
         "decode_mrope",

@@ -1,11 +1,9 @@
 """SGLang's real embedding code, chunk by chunk. The oracle is stock with a cache that holds everything."""
 
-import asyncio
 import contextlib
 import copy
 import functools
 import gc
-import importlib
 import random
 import weakref
 from collections import Counter
@@ -16,53 +14,12 @@ from unittest import mock
 import torch
 from parameterized import parameterized
 
-from sglang_vl_fastpath.patches.scheduler.encode_once import _HELD
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase, outcome
 from support.calls import PeakMemory
-
-EVERYTHING = 1 << 40
-SMALL = {"size": {"shortest_edge": 3136, "longest_edge": 40000}}
-
-
-@functools.cache
-def prepared(family):
-    """The model, and requests as its scheduler holds them."""
-    parts.start_ranks()
-    importlib.import_module("sglang.srt.managers.scheduler")  # the patch arrives with it
-    images = [
-        encode_image(picture(*size, seed=seed)) for seed, size in enumerate([(128, 96), (96, 160), (128, 96)])
-    ]
-    clips = [mp4_clip(96, 64, frames, fps=2, seed=frames) for frames in (8, 6)]
-    media = {
-        "image": (images[:1], []),
-        "images": (images, []),
-        "video": ([], clips[:1]),
-        "videos": ([], clips),
-        "both": (images[1:], clips[1:]),
-    }
-    config = {"image": SMALL, "video": {} if family == "glm4v" else {"min_pixels": 3136}}
-    with contextlib.closing(parts.Processor(family, mm_process_config=config)) as processor:
-        requests = {}
-        for name, files in media.items():
-            prompt = processor.family.prompt(*map(len, files))
-            requests[name] = path.deliver(processor, asyncio.run(processor.process(prompt, *files)))
-        return path.build_model(processor), requests
-
-
-def fresh(family, name):
-    ids, inputs = prepared(family)[1][name]
-    inputs = copy.copy(inputs)
-    inputs.mm_items = [copy.copy(item) for item in inputs.mm_items]
-    return ids, inputs
-
-
-def held(*requests):
-    items = [item for _, inputs in requests for item in inputs.mm_items]
-    return [rows.pieces for item in items for rows in vars(item).get(_HELD, {}).values() if rows]
+from support.prefill import EVERYTHING, batches, fresh, held, prepared
 
 
 @contextlib.contextmanager
@@ -85,21 +42,6 @@ def scheduler(family, setting, cache=0):
     ):
         yield passes
     assert passes.pop("patches", 0) == 0, "an encoding went uncounted"
-
-
-def batches(requests, size):
-    """As SGLang fills them: one request after the other, the last one cut where the batch is full."""
-    batch, room = [], size
-    for ids, inputs in requests:
-        start = 0
-        while start < len(ids):
-            stop = min(start + room, len(ids))
-            batch.append((ids, inputs, start, stop))
-            start, room = stop, room - (stop - start)
-            if not room:
-                yield batch
-                batch, room = [], size
-    yield from [batch] if batch else []
 
 
 def prefill(family, requests, size):
@@ -131,7 +73,7 @@ class TestEncodeOnce(TestCase):
         rng = random.Random(family)
         with mock.patch("sglang.srt.managers.mm_schedule._is_hip", per_request):
             for cache in (0, 0, 3000, 20000):
-                names = ["videos", *rng.choices(list(prepared(family)[1]), k=4)]
+                names = ["videos", *rng.choices(list(prepared(family)[1])[:5], k=4)]
                 self.compare(family, names, rng.choice([5, 11, 13]), cache)
 
     @parameterized.expand(product(("qwen2_5_vl", "qwen3_vl"), (-3, 4)))
@@ -237,13 +179,13 @@ class TestWhatIsHeld(TestCase):
             path.embed(self.model, *self.first)
         self.assertEqual((len(held(request)), "encode_once" in parts.used()), (expected, bool(expected)))
 
-    def test_a_prefill_server_gets_stock(self):
+    def test_a_prefill_server_has_it_too(self):
         from sglang.srt.runtime_context import get_disagg
 
         request = self.start()
         with get_disagg().override(disaggregation_mode="prefill"):
             path.embed(self.model, *self.first)
-        self.assertEqual((held(request), "encode_once" in parts.used()), ([], False))
+        self.assertEqual((len(held(request)), "encode_once" in parts.used()), (1, True))
 
     @parameterized.expand(["evs", "prefetcher", "another_model", "precomputed"])
     def test_others_get_stock(self, case):

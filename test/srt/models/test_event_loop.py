@@ -204,7 +204,7 @@ class TestEventLoop(TestCase):
         ours = [call.args[1:] for call in warning.call_args_list if call.args[0] == "%s is not used: %s."]
         self.assertEqual(
             [(name, "--enable-token-space" in why) for name, why in ours],
-            [(name, True) for name in ("qwen_media", "media_cache", "qwen_checks")] * has_flag,
+            [(name, True) for name in ("qwen_media", "media_cache", "byte_pixels", "qwen_checks")] * has_flag,
         )
 
 

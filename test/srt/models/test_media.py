@@ -17,7 +17,7 @@ from sglang_vl_fastpath.media import frames as streaming
 from sglang_vl_fastpath.media import pillow
 from sglang_vl_fastpath.patches.frontend import clips as clips_patch
 from sglang_vl_fastpath.testing import parts
-from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 from sglang_vl_fastpath.testing.families import TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, mp4_clip, picture
 from support import TestCase, outcome
@@ -86,16 +86,18 @@ class TestMedia(TestCase):
     def compare(self, family, requests, setting="on", cached_too=False, **options):
         """Stock's outcomes for (images, videos) requests, after checking ours; and each patch's calls."""
         outcomes = {}
-        for side in ("off", *[setting] * cached_too, f"{setting},-media_cache"):
+        as_floats = [f"{setting},-byte_pixels,-media_cache"] * cached_too
+        for side in ("off", *[setting] * cached_too, *as_floats, f"{setting},-media_cache"):
             with parts.setting(side), contextlib.closing(parts.Processor(family, **options)) as processor:
                 outcomes[side] = [outcome(processor.prepared, *request) for request in requests]
-                calls = {p.name.partition("_")[2]: p.calls for p in sglang_vl_fastpath.status() if p.calls}
+                used = {p.name: p.calls for p in sglang_vl_fastpath.status() if p.calls}
+            calls = {name.partition("_")[2]: count for name, count in used.items() if name != "byte_pixels"}
             # Where stock would answer 500, the checks give a 400.
             expected = [
                 ValueError if isinstance(stock, type) and ours is ValueError else stock
                 for stock, ours in zip(outcomes["off"], outcomes[side])
             ]
-            assert_identical(outcomes[side], expected)
+            (assert_same_media if "byte_pixels" in used else assert_identical)(outcomes[side], expected)
         return outcomes["off"], calls
 
     def assert_all_served(self, outcomes):

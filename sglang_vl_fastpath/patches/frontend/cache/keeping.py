@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from itertools import islice
 from typing import cast
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.media.cache.entries import Entry, rows_of
 from sglang_vl_fastpath.media.cache.visit import Visit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
-from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.frontend import byte_pixels
 from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of, report
-from sglang_vl_fastpath.patches.frontend.cache.plan import PLAN, Plan, Unfinished, in_force
+from sglang_vl_fastpath.patches.frontend.cache.plan import PLAN, Plan, Unfinished
 
 _IDENTITY = ("hash", "identity", "pad_value", "pad_values")  # SGLang 0.5.22 has only two of them
 _CHARACTERS_A_TOKEN = 4
@@ -39,23 +40,24 @@ def visit(
 
 
 def _scope(patch: AppliedPatch, owner: upstream.Caching, request: upstream.Request) -> object:
-    tenant = [
-        getattr(request, name, None) for name in ("cache_salt", "extra_key")
-    ]  # not on an embedding request
+    # An embedding request has neither.
+    tenant = [getattr(request, name, None) for name in ("cache_salt", "extra_key")]
     parts = (owner._processor.image_processor, owner._processor.video_processor)
     settings = [{k: v for k, v in vars(part).items() if not k.startswith("_")} for part in parts]
-    return [tenant, patch.setting, settings, owner.image_config, owner.video_config]
+    as_bytes = job.current().tables is not None
+    return [tenant, patch.setting, as_bytes, settings, owner.image_config, owner.video_config]
 
 
-def for_transport(site: Site, self: upstream.Caching, mm_items: list[upstream.Item]) -> list[upstream.Item]:
-    """Stock has cut the media into items. Only those that stay on the card get their features now."""
-    if not (plan := in_force()):
-        return site.original(self, mm_items)
+def for_transport(
+    plan: Plan, mm_items: list[upstream.Item], stock: Callable[[list[upstream.Item]], object]
+) -> list[upstream.Item]:
+    """Only the items that stay on the card get their features now."""
     waiting = {kind: (slot.key for slot in slots) for kind, slots in plan.slots.items()}
     staying = []
     for item in mm_items:
         kind = item.modality.name.lower()
         keys = tuple(islice(waiting[kind], len(item.model_specific_data[f"{kind}_grid_thw"])))
+        byte_pixels.mark(item, plan.visit.found[keys[0]].feature)
         twin, entry = copy.copy(item), None
         twin.model_specific_data = dict(item.model_specific_data)
         if not all(plan.visit.found[key].feature.is_cpu for key in keys):
@@ -64,12 +66,11 @@ def for_transport(site: Site, self: upstream.Caching, mm_items: list[upstream.It
                 item.feature = feature
                 staying.append(item)
                 continue
-            entry = _identified(
-                plan, twin, keys
-            )  # on the card, as stock does: SGLang 0.5 has another hash there
+            # On the card, as stock does: SGLang 0.5 has another hash there.
+            entry = _identified(plan, twin, keys)
             entry = replace(entry, feature=entry.feature.cpu())
         plan.unfinished.append(Unfinished(item, twin, keys, entry))
-    site.original(self, staying)
+    stock(staying)
     return mm_items
 
 

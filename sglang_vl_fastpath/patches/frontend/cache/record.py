@@ -39,7 +39,6 @@ MEDIA_CACHE = Patch(
     },
     wraps={
         f"{BASE_PROCESSOR}.fast_load_mm_data": adapter("frontend.pipeline:load_each"),
-        f"{BASE_PROCESSOR}._prepare_mm_items_for_transport": _here("keeping:for_transport"),
         f"{MANAGER}:TokenizerManager.flush_cache": _here("lifetime:flush"),
         f"{BASE_PROCESSOR}.shutdown": _here("lifetime:shutdown"),
         f"{_MIXIN}.snapshot_media_source": _here("artifacts:snapshot"),
@@ -79,7 +78,7 @@ MEDIA_CACHE = Patch(
     ),
     traits={"budgets_media_bytes": protocols("MediaBudget")},
     needs=tuple(f"{family.prefix}_pipeline" for family in PROCESSORS),
-    also_needs="image_loading",
+    also_needs=(("image_loading",),),
     uses=("grid_limit",),
     why_off=why_off,
 )

@@ -16,9 +16,8 @@ def wrap(
     site: Site, value: object, precomputed_hash: int | None = None, *args: object, **options: list | None
 ) -> object:
     if isinstance(value, torch.Tensor) and not args and (file := segment_of(value)):
-        with contextlib.suppress(
-            OSError
-        ):  # it has been evicted. Its pages are still mapped, for stock to copy
+        # If it has been evicted, its pages are still mapped for stock to copy.
+        with contextlib.suppress(OSError):
             link_segment(name := site.owner.make_shm_name("mm"), file)
             pointer = object.__new__(site.owner.ShmPointerMMData)
             describe(pointer, name, value, precomputed_hash)

@@ -6,6 +6,7 @@ import torch
 
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.fixes.call import Call
+from sglang_vl_fastpath.patches.frontend.byte_pixels import table_of
 
 
 def check(call: Call, output: upstream.Output) -> None:
@@ -44,7 +45,8 @@ def _item_fault(call: Call, item: upstream.Item) -> str | None:
     grid: Any = item.model_specific_data.get(f"{kind}_grid_thw")
     if fault := grid_fault(grid, pixels.merge_size):
         return fault
-    width = 3 * pixels.temporal_patch_size * pixels.patch_size**2
+    frames = 1 if kind == "image" and table_of(item) else pixels.temporal_patch_size
+    width = 3 * frames * pixels.patch_size**2
     if shape[1] != width and kind == "image" and call.is_for("Qwen2_5_VLProcessor"):
         return _embedding_fault(call, item.feature, tokens)  # this model takes any other width for embeddings
     patches = sum(t * h * w for t, h, w in grid.tolist())
