@@ -130,7 +130,7 @@ def _shared_memory(server: Server) -> Iterator[Advice]:
             f"/dev/shm has {server.shm_bytes >> 20:,} MiB. The media cache takes a quarter of it at most, "
             "and a feature that does not fit is sent by a slower way.",
             "The media cache then holds up to 4 GiB of the host's memory.",
-            "Counted: a prepared 720p image takes about 10 MiB in bfloat16, and twice that in float32. "
+            "Counted: a prepared 720p image takes 2.7 MiB as bytes, and 10 MiB or more under exact. "
             "Run the check in the larger container, where its first server keeps today's budget.",
             (
                 f"--first-flags=SGLANG_VL_FASTPATH_CACHE_MB={server.shm_bytes >> 22}",

@@ -29,7 +29,7 @@ def rmsnorm_into(x, weight, out, eps):
 def fused_add_rmsnorm(x, residual, weight, eps):
     _half_only("fused_add_rmsnorm", x)
     assert x.dim() == 2 and x.shape == residual.shape and x.stride(1) == residual.stride(1) == 1
-    assert x.data_ptr() != residual.data_ptr()
+    assert x.is_meta or x.data_ptr() != residual.data_ptr()
     total = x.float() + residual.float()
     return residual.copy_(total), x.copy_(F.rms_norm(total, weight.shape, weight.float(), eps))
 

@@ -25,13 +25,13 @@ class TorchCalls(TorchDispatchMode):
 class PeakMemory(TorchDispatchMode):
     """The most bytes that tensors made inside it hold at one time."""
 
-    def __init__(self):
+    def __init__(self, on_gpu=False):
         super().__init__()
-        self.peak, self._alive = 0, weakref.WeakSet()
+        self.peak, self._alive, self._on_gpu = 0, weakref.WeakSet(), on_gpu
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if not function.is_view and torch.is_tensor(result):
+        if not function.is_view and torch.is_tensor(result) and (result.is_cuda or not self._on_gpu):
             self._alive.add(result.untyped_storage())
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
         return result

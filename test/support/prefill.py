@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import copy
 import functools
+import importlib.metadata
 
 from sglang_vl_fastpath.patches.scheduler.held import HELD
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 
 EVERYTHING = 1 << 40
+# The towers whose attention spans a whole video
+SPANNING = {"qwen2_5_vl"} if importlib.metadata.version("sglang").startswith("0.") else set()
 SMALL = {"size": {"shortest_edge": 3136, "longest_edge": 40000}}
 
 

@@ -40,7 +40,12 @@ def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
     is_covered = family is not None
     if role == "scheduler" and is_covered and (patch := _engine.applied("encode_once")):
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
-    if family and (patch := _engine.applied("frame_slices")) and (why := frame_slices.why_not(patch, family)):
+    if (
+        role == "scheduler"
+        and family
+        and (patch := _engine.applied("frame_slices"))
+        and (why := frame_slices.why_not(patch, family))
+    ):
         patch.stand_by(why)
     everything = _for_model(_engine.status(with_internal=True), model_type)
     rows = [row for row in everything if not _engine.record(row.name).is_internal]

@@ -63,7 +63,9 @@ class _Steps(NamedTuple):
 
 
 def why_not(patch: AppliedPatch, family: TowerFamily) -> str | None:
-    if any(patch.traits[name] for name in family.traits if name == "attention_spans_video"):
+    if (steps := patch.sibling(f"{family.name}_steps")) is None:
+        return f"the code of {family.tower_class} is not one that it knows"
+    if steps.traits.get("attention_spans_video"):
         return "on this release of SGLang, the tower's attention spans a whole video"
     return None
 

@@ -6,6 +6,7 @@ from sglang_vl_fastpath.patches.families import (
     QWEN2_VL,
     QWEN3_GATHERING,
     TOWERS,
+    TowerFamily,
     together,
 )
 from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, protocols
@@ -25,6 +26,23 @@ _QWEN3_GATHERING = inside(
 
 def _here(name: str) -> str:
     return adapter(f"scheduler.{name}")
+
+
+def _steps(family: TowerFamily) -> Patch:
+    """Changes nothing. It is applied if the tower is one that we know to keep its time steps apart."""
+    return Patch(
+        f"{family.name}_steps",
+        "exact",
+        family.models,
+        why="A change to one family's tower must not cost the others their slices.",
+        retire_when="frame_slices has gone",
+        module=family.module,
+        relies_on=inside(
+            family.module, f"{family.tower_class}.forward", f"{family.model_class}.get_video_feature"
+        ),
+        traits={name: () for name in family.traits if name == "attention_spans_video"},
+        is_internal=True,
+    )
 
 
 SCHEDULER_PATCHES = (
@@ -70,8 +88,10 @@ SCHEDULER_PATCHES = (
         why="Stock runs the tower again for every prefill chunk of an item that its embedding cache refuses.",
         retire_when="stock keeps an item's embedding until its request has passed it",
         module=_SCHEDULER,
+        reads=protocols("ScheduledRequest"),
         needs=("embedding",),
     ),
+    *map(_steps, TOWERS.values()),
     Patch(
         "frame_slices",
         "rounding",
@@ -79,15 +99,10 @@ SCHEDULER_PATCHES = (
         why="Stock encodes a whole video in one call, whose memory grows with the clip.",
         retire_when="stock encodes only the frames of the chunk at hand",
         module=_SCHEDULER,
-        # No time step may see another.
-        relies_on=tuple(
-            target
-            for f in TOWERS.values()
-            for target in inside(f.module, f"{f.tower_class}.forward", f"{f.model_class}.get_video_feature")
-        ),
         reads=(*DETERMINISM, *protocols("EmbeddingCache")),
-        traits={"attention_spans_video": ()},
         needs=("encode_once",),
+        also_needs=(tuple(f"{name}_steps" for name in TOWERS),),
+        uses=tuple(f"{name}_steps" for name in TOWERS),
     ),
     Patch(
         "byte_pixels",

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib.metadata
 import random
 from itertools import product
 from types import SimpleNamespace
@@ -16,10 +15,9 @@ from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from support import TestCase
-from support.prefill import EVERYTHING, batches, fresh, held, prepared
+from support.prefill import EVERYTHING, SPANNING, batches, fresh, held, prepared
 
 SLICES = "off,+encode_once,+frame_slices,+byte_pixels,+qwen_pixels,+glm_pixels"
-SPANNING = {"qwen2_5_vl"} if importlib.metadata.version("sglang").startswith("0.") else set()
 SLICED = [family for family in TOWERS if family not in SPANNING]
 
 
@@ -91,7 +89,7 @@ class TestSlices(SlicesTestCase):
                 return torch.cat([path.embed(model, *batch) for batch in batches([sent], size)])
 
         half = prepared(family)[0]
-        full = copy.deepcopy(half).float()
+        full = prepared.__wrapped__(family)[0].float()
         for model in (full, half):
             assert_within_rounding(
                 rows(model, SLICES, 16), rows(model, "off", 1 << 20), rows(full, "off", 1 << 20)
