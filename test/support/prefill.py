@@ -13,6 +13,7 @@ from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 EVERYTHING = 1 << 40
 # The towers whose attention spans a whole video
 SPANNING = {"qwen2_5_vl"} if importlib.metadata.version("sglang").startswith("0.") else set()
+clip = functools.cache(mp4_clip)  # x264 need not give the same bytes twice
 SMALL = {"size": {"shortest_edge": 3136, "longest_edge": 40000}}
 
 
@@ -23,15 +24,16 @@ def prepared(family, setting="off"):
     images = [
         encode_image(picture(*size, seed=seed)) for seed, size in enumerate([(128, 96), (96, 160), (128, 96)])
     ]
-    clips = [mp4_clip(96, 64, frames, fps=2, seed=frames) for frames in (8, 6, 24)]
+    clips = [clip(96, 64, frames, fps=2, seed=frames) for frames in (8, 6, 24)]
     media = {
         "image": (images[:1], []),
         "images": (images, []),
         "video": ([], clips[:1]),
         "videos": ([], clips[:2]),
         "both": (images[1:], clips[1:2]),
+        "other videos": ([], [clips[0], clip(96, 64, 6, fps=2, seed=1)]),
         "long": ([], clips[2:]),
-        "two sizes": ([], [clips[0], mp4_clip(160, 128, 6, fps=2)]),
+        "two sizes": ([], [clips[0], clip(160, 128, 6, fps=2)]),
     }
     config = {"image": SMALL, "video": {} if family == "glm4v" else {"min_pixels": 3136}}
     with (

@@ -1,6 +1,7 @@
 """Reads an item's feature wherever SGLang has it: in shared memory, in a CUDA IPC pool, or offloaded."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -30,11 +31,14 @@ def borrowed(item: Item, device: torch.device) -> Iterator[torch.Tensor]:
         return
     try:
         yield view
-        item.feature = torch.empty(view.shape, dtype=view.dtype, device="cpu", pin_memory=True)
-        item.feature.copy_(view, non_blocking=True)
-        item.model_specific_data[_copy_event_key()] = torch.cuda.current_stream(device).record_event()
     finally:
-        proxy.release_borrowed_on_current_stream()
+        side = _side_stream(_index(device))  # so that the tower need not wait for this copy
+        side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(side):
+            item.feature = torch.empty(view.shape, dtype=view.dtype, device="cpu", pin_memory=True)
+            item.feature.copy_(view, non_blocking=True)
+            item.model_specific_data[_copy_event_key()] = side.record_event()
+            proxy.release_borrowed_on_current_stream()
 
 
 def uploaded(features: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -47,6 +51,11 @@ def uploaded(features: Sequence[torch.Tensor], device: torch.device) -> list[tor
     # torch keeps a pinned block until the copy from it is done, and then uses it again.
     pinned = (one.pin_memory() if one.is_cpu and not one.is_pinned() else one for one in features)
     return [one.to(device, non_blocking=True) for one in pinned]
+
+
+@functools.cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)
 
 
 def _copy_event_key() -> str:

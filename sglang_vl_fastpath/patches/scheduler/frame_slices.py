@@ -18,6 +18,7 @@ from sglang_vl_fastpath.patches.families import TOWERS, TowerFamily, inherits_un
 from sglang_vl_fastpath.patches.reporting.figures import PASSES_SAVED
 from sglang_vl_fastpath.patches.scheduler import features, held
 from sglang_vl_fastpath.patches.scheduler.held import Pieces, rows_between
+from sglang_vl_fastpath.patches.towers.coverage import is_in_vit_graph_mode
 from sglang_vl_fastpath.patches.upstream import Encode, Item
 
 BUDGET = 8192  # the most tokens in a call of the tower, but for two steps. It is an H100's default chunk
@@ -84,6 +85,9 @@ def chosen(patch: AppliedPatch | None, encode: Encode, requests: Sequence[Reques
     if all(here == whole for here, whole in parts) and sum(here for here, _ in parts) <= BUDGET:
         return {}
     tower = encode.__self__.visual  # type: ignore[attr-defined]
+    if is_in_vit_graph_mode(tower):  # SGLang 0.5 then writes every call's output to one buffer
+        patch.step_aside("ViT graph mode is on")
+        return {}
     family = next((f for f in TOWERS.values() if _is_its_tower(f, encode, tower)), None)
     if reason := why_not(patch, family) if family else f"{type(tower).__name__} is not covered":
         patch.step_aside(reason)
@@ -155,8 +159,8 @@ class _Need:
             return [cached.embedding], 0
         for key in (_FILLING, self._tail):
             kept = held.get(self._items[0], key)
-            # The prefix cache may have moved the request past what is held.
-            if kept and kept.first <= self._first <= kept.first + len(kept):
+            # A session's branches share their first video, and the prefix cache may move a request on.
+            if kept and kept.of == self._key and kept.first <= self._first <= kept.first + len(kept):
                 return kept.pieces, kept.first
         return [], self._first
 
@@ -171,9 +175,9 @@ class _Need:
         held.drop(owner, self._tail)
         if not fits or self._origin:
             if later:  # in memory of their own, since a view would keep the whole call's output
-                held.put(owner, self._tail, [torch.cat(later)] if made else later, self._stop)
+                held.put(owner, self._tail, [torch.cat(later)] if made else later, self._stop, self._key)
         elif sum(map(len, pieces)) < self._total:
-            held.put(owner, _FILLING, pieces)
+            held.put(owner, _FILLING, pieces, 0, self._key)
         elif made:
             whole = schedule.EmbeddingResult(embedding=torch.cat(pieces) if len(pieces) > 1 else pieces[0])
             schedule.embedding_cache.set(self._key, whole)

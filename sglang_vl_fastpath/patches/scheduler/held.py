@@ -14,10 +14,10 @@ HELD = "fastpath_held_rows"  # in an item's own __dict__, which is neither hashe
 
 
 class Held:
-    """Consecutive rows, of which `first` is the first."""
+    """Consecutive rows of the embedding `of`, from its row `first` on."""
 
-    def __init__(self, pieces: Pieces, first: int) -> None:
-        self.pieces, self.first = pieces, first
+    def __init__(self, pieces: Pieces, first: int, of: Hashable) -> None:
+        self.pieces, self.first, self.of = pieces, first, of
 
     def __len__(self) -> int:
         return sum(map(len, self.pieces))
@@ -30,8 +30,8 @@ def get(item: Item, key: Hashable) -> Held | None:
     return vars(item).get(HELD, {}).get(key)
 
 
-def put(item: Item, key: Hashable, pieces: Pieces, first: int = 0) -> None:
-    vars(item).setdefault(HELD, {})[key] = rows = Held(pieces, first)
+def put(item: Item, key: Hashable, pieces: Pieces, first: int = 0, of: Hashable = None) -> None:
+    vars(item).setdefault(HELD, {})[key] = rows = Held(pieces, first, of)
     _all[key, item.modality].add(rows)
 
 
@@ -42,6 +42,11 @@ def drop(item: Item, key: Hashable) -> None:
 def drop_strays(key: Hashable, items: Sequence[Item]) -> None:
     """One request is in chunks at a time. Any other that holds rows had them cut off by auto-truncation."""
     for rows in set(_all[key, items[0].modality]) - {get(item, key) for item in items}:
+        rows.pieces = []
+
+
+def drop_all() -> None:
+    for rows in [rows for some in _all.values() for rows in some]:
         rows.pieces = []
 
 

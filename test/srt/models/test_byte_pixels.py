@@ -1,6 +1,5 @@
 """Media travels as 8-bit pixels, and the tower gets stock's input bit for bit."""
 
-import contextlib
 import os
 from itertools import product
 from types import SimpleNamespace
@@ -137,12 +136,15 @@ class TestBytePixels(TestCase):
     def test_sglangs_float32_feature_buffer(self, family):
         from sglang.srt.managers import mm_utils
 
-        stock, _ = tower_input(family, "off", [fresh(family, "image")])
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(os.environ, SGLANG_MM_BUFFER_SIZE_MB="8"))
-            stack.enter_context(mock.patch.object(mm_utils, "_GPU_FEATURE_BUFFER", torch.empty(1 << 21)))
-            request = prepared.__wrapped__(family, "on")[1]["image"]
-            [item] = request[1].mm_items
-            item.feature = fresh(family, "image", "on")[1].mm_items[0].feature.to(item.feature.dtype)
-        self.assertEqual(item.feature.dtype, torch.float32)
+        def delivered(setting):
+            with serving(family, setting) as processor:
+                return path.deliver(processor, process(processor, processor.family.prompt(1), [IMAGE]))
+
+        stock, _ = tower_input(family, "off", [delivered("off")])
+        with (
+            mock.patch.dict(os.environ, SGLANG_MM_BUFFER_SIZE_MB="8"),
+            mock.patch.object(mm_utils, "_GPU_FEATURE_BUFFER", torch.empty(1 << 21)),
+        ):
+            request = delivered("on")
+        self.assertEqual(request[1].mm_items[0].feature.dtype, torch.float32)
         assert_identical(tower_input(family, BYTES, [request])[0], stock)

@@ -218,3 +218,21 @@ class TestWhatIsHeld(SlicesTestCase):
         self.addCleanup(setattr, tower, "__class__", kind)
         embed(self.FAMILY, (*sent, 0, self.cut))
         self.assertEqual(self.calls, [len(positions(sent))])
+
+    @parameterized.expand([(0,), (EVERYTHING,)])
+    def test_branches_of_a_session_that_share_only_their_first_video(self, cache):
+        expected = whole(self.FAMILY, "other videos")
+        first, second = (request(self.FAMILY, name) for name in ("videos", "other videos"))
+        second[1].mm_items[0] = first[1].mm_items[0]
+        cut, end = first[1].mm_items[1].offsets[1][0] + 1, len(first[0])
+        start = second[1].mm_items[1].offsets[0][0] if cache else cut
+        with scheduler(self.FAMILY, SLICES, cache):
+            embed(self.FAMILY, (*first, 0, cut))
+            found = embed(self.FAMILY, (*first, cut, end), (*second, start, end))
+        self.assert_same(found[end - cut :], expected[start:])
+
+    def test_vit_graph_mode_gets_the_single_call(self):
+        sent = self.start()
+        with mock.patch.object(frame_slices, "is_in_vit_graph_mode", return_value=True):
+            embed(self.FAMILY, (*sent, 0, self.cut))
+        self.assertEqual(self.calls, [len(positions(sent))])
