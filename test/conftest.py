@@ -17,7 +17,14 @@ LONGEST_FIRST = (
         "servers/test_operating",
         "servers/test_packaging",
     ),
-    *("tools/test_cli", "models/test_towers", "models/test_stepping_aside", "tools/test_measure"),
+    *(
+        "servers/test_rl",
+        "servers/test_relatives",
+        "tools/test_cli",
+        "models/test_towers",
+        "models/test_stepping_aside",
+        "tools/test_measure",
+    ),
 )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -13,18 +14,21 @@ import sglang_vl_fastpath
 from sglang_vl_fastpath.commands import status
 from sglang_vl_fastpath.patcher.settings import VARIABLE
 from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.patches.model import Model
 
 
-def _run_with_sglang(command: str, *arguments: str) -> int:
+def _run_with_sglang(
+    command: str, *arguments: str, stdout: int | None = None
+) -> "subprocess.CompletedProcess[bytes]":
     """In a process of its own, since the libraries that decode video are found at start-up."""
     if importlib.util.find_spec("sglang") is None:
         print("Nothing could be checked: SGLang is not installed.", file=sys.stderr)
-        return 2
+        return subprocess.CompletedProcess([], 2)
     from sglang_vl_fastpath.testing.environment import sglang_environment
 
     with tempfile.TemporaryDirectory(prefix="fastpath-") as folder:
         line = [sys.executable, "-m", f"{__name__}.{command}", os.environ.get(VARIABLE, ""), *arguments]
-        return subprocess.run(line, env=sglang_environment(Path(folder)) | {VARIABLE: "off"}).returncode
+        return subprocess.run(line, env=sglang_environment(Path(folder)) | {VARIABLE: "off"}, stdout=stdout)
 
 
 def _patch_names(text: str) -> list[str]:
@@ -48,7 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="NAME,...",
         help="exit with 1 unless these patches apply, whatever becomes of the others",
     )
-    commands.add_parser("verify", help="run each patch against the installed stock code, on this machine")
+    checked = commands.add_parser("verify", help="run each patch against the stock code, on this machine")
+    for command in (shown, checked):
+        command.add_argument(
+            "--model-path",
+            "--model",
+            help="only for this model. SGLang's other flags, such as --encoder-only, may follow",
+        )
     advise = commands.add_parser(
         "advise",
         help="suggest SGLang's settings for this card, a model and its flags",
@@ -64,9 +74,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "advise":
         if not flags:
             advise.error("give the flags that you start SGLang with, at least --model-path")
-        return _run_with_sglang("advise", *["--measure"] * args.measure, *flags)
-    if flags:
+        return _run_with_sglang("advise", *["--measure"] * args.measure, *flags).returncode
+    if flags and not args.model_path:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    flags = ["--model-path", args.model_path, *flags] if args.model_path else []
     if args.command == "verify":
-        return _run_with_sglang("verify")
-    return status.show(args.json, args.strict, args.require)
+        return _run_with_sglang("verify", *flags).returncode
+    model = None
+    if flags:
+        if (done := _run_with_sglang("checkpoint", *flags, stdout=subprocess.PIPE)).returncode:
+            return done.returncode
+        model = Model(*json.loads(done.stdout.splitlines()[-1]))
+    return status.show(args.json, args.strict, args.require, model)

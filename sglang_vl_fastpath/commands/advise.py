@@ -15,12 +15,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sglang_vl_fastpath.commands import checkpoint
 from sglang_vl_fastpath.commands.measure.main import measure
 from sglang_vl_fastpath.commands.measure.sides import Subject
 from sglang_vl_fastpath.media.shared_memory import SHM
-from sglang_vl_fastpath.patcher.settings import FIXES, switched_off, without_strict
-from sglang_vl_fastpath.patches import PATCHES
-from sglang_vl_fastpath.patches.families import TowerFamily, tower_of
+from sglang_vl_fastpath.patcher.settings import FIXES, without_strict
+from sglang_vl_fastpath.patches import PATCHES, coverage
+from sglang_vl_fastpath.patches.engines import patching
+from sglang_vl_fastpath.patches.families import tower_of
+from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
+from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 
 _SECONDS_TO_MEASURE = 150  # which leaves 30 of the three minutes to the start and to the last step
@@ -33,7 +37,7 @@ _READ = "Read from SGLang's source, and not measured."
 class Server(NamedTuple):
     """What SGLang makes of the flags on this machine."""
 
-    tower: str  # the name of the model's tower family
+    tower: str | None  # the name of the model's tower family, if it has one of ours
     capability: int | None  # the major one, of an NVIDIA card
     is_large_hopper_qwen3: bool  # for which SGLang has defaults of its own
     attention: str | None  # the tower's back end, if it was chosen
@@ -180,31 +184,34 @@ RULES: tuple[Callable[[Server], Iterator[Advice]], ...] = (
 )
 
 
-def _resolve(flags: Sequence[str]) -> tuple[Any, Any]:
-    """Publish the flags as a starting server does, and return them with the model's configuration."""
-    from sglang.srt import runtime_context
-    from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.server_args import prepare_server_args
-
-    arguments = prepare_server_args(
-        [*([] if has_gpu() else ["--device", "cpu"]), *flags, "--log-level", "error"]
-    )
-    runtime_context.publish(arguments, role="tokenizer")
-    return arguments, ModelConfig.from_server_args(arguments)
+def _coverage(model: Model, setting: str) -> coverage.Coverage:
+    with parts.setting(setting):
+        return coverage.for_model(patching, patching.forecast(with_internal=True), model)
 
 
-def _describe(
-    arguments: Any, flags: Sequence[str], model_type: str, tower: TowerFamily, setting: str
-) -> Server:
+def _gets(model: Model, setting: str) -> set[str]:
+    return {row.name for row in _coverage(model, setting).rows if row.state == "applies"}
+
+
+def _say_what_it_gets(model: Model, setting: str) -> None:
+    rows, foreign = _coverage(model, setting)
+    lines = [f"It gets {', '.join(row.name for row in rows if row.state == 'applies') or 'no patch'}."]
+    for row in rows:
+        if row.state == "skipped" or (row.name in foreign and not row.reason.startswith(ELSEWHERE)):
+            lines.append(f"It does not get {row.name}: {row.reason}.")
+    print(*(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines), sep="\n")
+
+
+def _describe(arguments: Any, flags: Sequence[str], model: Model, setting: str) -> Server:
     from sglang.srt import runtime_context
     from sglang.srt.arg_groups.model_overrides.qwen3_vl import large_hopper_qwen3_vl_model_type
     from sglang.srt.environ import envs
 
     media, parallel = runtime_context.get_mm(), runtime_context.get_parallel()
     is_nvidia = has_gpu() and not torch.version.hip
-    gained = switched_off(setting, PATCHES).keys() - switched_off(f"{setting},+{FIXES}", PATCHES).keys()
+    gained = _gets(model, f"{setting},+{FIXES}") - _gets(model, setting)
     return Server(
-        tower=tower.name,
+        tower=tower.name if (tower := tower_of(model)) else None,
         capability=torch.cuda.get_device_capability()[0] if is_nvidia else None,
         is_large_hopper_qwen3=is_nvidia and bool(large_hopper_qwen3_vl_model_type(arguments)),
         attention=media.mm_attention_backend,
@@ -218,7 +225,7 @@ def _describe(
         has_vit_graph=envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get(),
         has_token_space_processor=getattr(media, "enable_token_space_processor", False),  # from 1.0 on
         shm_bytes=shutil.disk_usage(SHM).total,
-        fixes_off=tuple(p.name for p in PATCHES if p.name in gained and p.models.include(model_type)),
+        fixes_off=tuple(patch.name for patch in PATCHES if patch.name in gained),
     )
 
 
@@ -243,23 +250,24 @@ def main(setting: str, flags: Sequence[str]) -> int:
     deadline = time.monotonic() + _SECONDS_TO_MEASURE
     measures, flags = flags[0] == "--measure", flags[flags[0] == "--measure" :]
     flags = flags if flags[0].startswith("-") else ["--model-path", *flags]  # as `sglang serve MODEL` allows
-    try:
-        arguments, model_config = _resolve(flags)
-    except (AssertionError, OSError, RuntimeError, ValueError) as error:
-        print(f"SGLang cannot use these flags here: {error}", file=sys.stderr)
-        return 2
-    model_type = model_config.hf_config.model_type
-    if not (tower := tower_of(model_type)):
-        print(f"There is no advice for a model of the type {model_type}, which the package does not cover.")
+    arguments, model_config, model = checkpoint.resolve(flags)
+    if not coverage.is_covered(model):
+        print(f"There is no advice for a model of the type {model.type}, which the package does not cover.")
         return 0
-    server = _describe(arguments, flags, model_type, tower, setting)
+    server = _describe(arguments, flags, model, setting)
     found = [advice for rule in RULES for advice in rule(server)]
     card = torch.cuda.get_device_name() if has_gpu() else "a machine without a GPU"
-    print(f"{model_type} on {card}: {len(found) or 'no'} setting(s) to consider. Nothing has been changed.")
+    print(f"{model.type} on {card}: {len(found) or 'no'} setting(s) to consider. Nothing has been changed.")
+    _say_what_it_gets(model, setting)
     for number, advice in enumerate(found, 1):
         _show(number, advice, flags, without_strict(setting))  # or a check's first server might not start
-    subject = Subject(server.tower, server.attention, server.is_sharded)
-    return measure(subject, model_config, setting, flags, deadline) if measures else 0
+    if measures and server.tower:
+        return measure(
+            Subject(server.tower, server.attention, server.is_sharded), model_config, setting, flags, deadline
+        )
+    if measures:
+        print("Nothing could be measured, since the package does not cover this tower.", file=sys.stderr)
+    return 2 * measures
 
 
 if __name__ == "__main__":

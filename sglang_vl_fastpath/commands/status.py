@@ -11,6 +11,9 @@ from importlib import metadata
 import sglang_vl_fastpath
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import VARIABLE, wants_strict
+from sglang_vl_fastpath.patches import coverage
+from sglang_vl_fastpath.patches.known import KNOWN
+from sglang_vl_fastpath.patches.model import Model
 
 _PLUGIN = "sglang_vl_fastpath"
 
@@ -45,8 +48,24 @@ def _headline(rows: Sequence[Status]) -> str:
     return f"`sglang serve` and `import {_PLUGIN}` {outcome}."
 
 
-def show(as_json: bool, strict: bool, required: Sequence[str] | None) -> int:
-    rows = sglang_vl_fastpath._engine.forecast()
+def _narrowed(rows: Sequence[Status]) -> list[Status]:
+    """A patch that applies may still lack, for some of its models, another that it needs there."""
+    engine = sglang_vl_fastpath._engine
+    known = {name: coverage.for_model(engine, rows, model) for name, model in KNOWN.items()}
+    found = []
+    for place, row in enumerate(row for row in rows if not engine.record(row.name).is_internal):
+        own = {name: one.rows[place] for name, one in known.items() if row.name not in one.foreign}
+        if row.state == "applies" and (lost := [name for name in own if own[name].state != "applies"]):
+            models = ", ".join(name for name in own if name not in lost)
+            row = row._replace(models=models, reason=f"not for {', '.join(lost)}: {own[lost[0]].reason}")
+        found.append(row)
+    return found
+
+
+def show(as_json: bool, strict: bool, required: Sequence[str] | None, model: Model | None = None) -> int:
+    engine = sglang_vl_fastpath._engine
+    rows = engine.forecast(with_internal=True)
+    rows = coverage.for_model(engine, rows, model).rows if model else _narrowed(rows)
     versions = {"sglang_vl_fastpath": sglang_vl_fastpath.__version__} | {
         package: _version(package) for package in ("sglang", "transformers")
     }
@@ -57,6 +76,8 @@ def show(as_json: bool, strict: bool, required: Sequence[str] | None) -> int:
     else:
         print(_headline(rows))
         print(", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items()))
+        if model:
+            print(f"model: {model.type}, as {model.classes[0]}")
         print(f"setting: {setting}\n\n{'patch':22}{'state':9}{'class':10}models")
         for row in rows:
             print(f"{row.name:22}{row.state:9}{row.kind:10}{row.models}")
@@ -70,10 +91,15 @@ def show(as_json: bool, strict: bool, required: Sequence[str] | None) -> int:
 
 def _faults(rows: Sequence[Status], required: Sequence[str] | None) -> list[str]:
     if required:
-        missing = [row for row in rows if row.name in required and row.state != "applies"]
+        missing = [row for row in rows if row.name in required and (row.state != "applies" or row.reason)]
     else:
         missing = [row for row in (*rows, *sglang_vl_fastpath._reports.forecast()) if row.state == "skipped"]
-    faults = [f"{row.name} would be {row.state}: {row.reason}" for row in missing]
+    faults = [
+        f"{row.name} is {row.reason}. To ask about one model, give --model-path"
+        if row.state == "applies"
+        else f"{row.name} would be {row.state}: {row.reason}"
+        for row in missing
+    ]
     is_meant_for_serve = not required and os.environ.get(VARIABLE) and sglang_vl_fastpath._engine.selected
     if is_meant_for_serve and (reason := _why_serve_patches_nothing()):
         faults.append(f"`sglang serve` would ignore {VARIABLE}, because {reason}")

@@ -78,6 +78,7 @@ class AppliedPatch:
 
     def corrects(self, name: str) -> bool:
         """The request at hand has the fault that the fix `name` is for. While that is off, say so once."""
+        metrics.FAULTS.add(1, name)
         if fix := self.sibling(name):
             fix.ran()
         elif name not in _reported:
@@ -88,7 +89,7 @@ class AppliedPatch:
 
     def cares_about(self, name: str) -> bool:
         """Whether a fault that is costly to find is still worth looking for."""
-        return name not in _reported or self.sibling(name) is not None
+        return metrics.is_started or name not in _reported or self.sibling(name) is not None
 
     def ran(self) -> None:
         if not self.calls:

@@ -99,6 +99,17 @@ class Engine:
             rows[patch.name] = self._status(patch, state, reason)
         return [row for row in rows.values() if with_internal or not self._records[row.name].is_internal]
 
+    def has_trait(self, patch: Patch, name: str) -> bool:
+        """Of the installed source. False if the patch does not match it."""
+        from sglang_vl_fastpath.patcher.matching import Mismatch
+
+        try:
+            return (applied.traits if (applied := self.applied(patch.name)) else self._match(patch, {})[1])[
+                name
+            ]
+        except Mismatch:
+            return False
+
     def why_stranded(self, patch: Patch, lost: Mapping[str, str]) -> str | None:
         """`lost` has the reason for each patch. A user knows no internal one, and gets its reason instead."""
         if (names := patch.lacking(lost)) and self._records[names[0]].is_internal:

@@ -6,7 +6,7 @@ may name a module that uses the code in place of the one that defines it today.
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _NONE: Mapping = MappingProxyType({})
 
@@ -15,13 +15,10 @@ class Models(NamedTuple):
     """Those that a patch serves."""
 
     text: str
-    types: tuple[str, ...] | None = None  # as a checkpoint's configuration has them; None stands for all
+    why_not: Callable[[Any], str | None] = lambda model: None
 
     def __str__(self) -> str:
         return self.text
-
-    def include(self, model_type: str) -> bool:
-        return self.types is None or model_type in self.types
 
 
 class Patch(NamedTuple):
@@ -58,6 +55,10 @@ class Patch(NamedTuple):
     also_needs: tuple[tuple[str, ...], ...] = ()
     # The patches that this one's adapters ask about, and can do without.
     uses: tuple[str, ...] = ()
+    # The kinds of process in which it can act: `http`, `scheduler` and `encoder`.
+    roles: tuple[str, ...] = ("http",)
+    # Trait -> why the patch cannot act on a release that has it.
+    idle_with: Mapping[str, str] = _NONE
     default: bool = True
     # It only holds wrappers that other patches share. No setting names it: it is on while one of those is.
     is_internal: bool = False
@@ -75,13 +76,17 @@ class Patch(NamedTuple):
         return (*self.replaces, *self.takes_over, *self.relies_on)
 
     @property
+    def groups(self) -> tuple[tuple[str, ...], ...]:
+        """It needs one patch of each."""
+        return tuple(filter(None, (*self.also_needs, self.needs)))
+
+    @property
     def dependencies(self) -> tuple[str, ...]:
-        return tuple(name for group in (self.needs, *self.also_needs) for name in group)
+        return tuple(name for group in self.groups for name in group)
 
     def lacking(self, lost: Container[str]) -> tuple[str, ...]:
         """The patches among the `lost` of which it would need one."""
-        groups = (*self.also_needs, self.needs)
-        return next((group for group in groups if all(name in lost for name in group)), ())
+        return next((group for group in self.groups if all(name in lost for name in group)), ())
 
     def lack(self, lost: Container[str]) -> str | None:
         return f"needs {' or '.join(names)}" if (names := self.lacking(lost)) else None

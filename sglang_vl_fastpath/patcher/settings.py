@@ -30,11 +30,14 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
             off[patch.name] = reason
         if patch.name not in off and (lack := patch.lack(off)):
             off[patch.name] = f"{lack}, which is off"
-    for patch in reversed(patches):  # each comes after those that it needs
-        users = (other for other in patches if patch.name in other.dependencies)
-        if patch.is_internal and all(user.name in off for user in users):
+    internal = [patch for patch in patches if patch.is_internal]
+    # Those that no patch needs only carry others to a further place, and keep none of them on.
+    followers = [patch for patch in internal if not any(patch.name in one.dependencies for one in patches)]
+    for patch in reversed(internal):  # each comes after those that it needs
+        users = [one for one in patches if patch.name in one.dependencies and one not in followers]
+        if users and all(user.name in off for user in users):
             off[patch.name] = "no patch that needs it is on"
-    return off
+    return off | {patch.name: "no patch that it runs is on" for patch in followers if patch.lack(off)}
 
 
 def _has_company(fix: Patch, patches: Sequence[Patch], switches: Mapping[str, bool]) -> bool:

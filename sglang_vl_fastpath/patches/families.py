@@ -1,10 +1,11 @@
 """What sets the model families apart: one record for each processor, and one for each tower."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
 from sglang_vl_fastpath.patcher.records import Models
+from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
 from sglang_vl_fastpath.patches.naming import adapter, inside, protocols
 
 
@@ -19,7 +20,7 @@ class ProcessorFamily(NamedTuple):
     media_why: str
     # transformers' classes. The whole processors hand the pixels on untouched.
     whole_processors: tuple[str, ...]
-    image_processor: str
+    image_processors: tuple[str, ...]
     video_processors: tuple[str, ...]
     # Its own functions on the way of a video, and its own callers of transformers, with their Protocols
     video_wraps: Mapping[str, str]
@@ -36,6 +37,10 @@ class ProcessorFamily(NamedTuple):
     @property
     def module(self) -> str:
         return self.processor.partition(":")[0]
+
+    @property
+    def processor_class(self) -> str:
+        return self.processor.partition(":")[2]
 
 
 class TowerFamily(NamedTuple):
@@ -55,30 +60,70 @@ class TowerFamily(NamedTuple):
     relies_on: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
+    base: str | None = None  # the family from which its model and its tower inherit
 
     @property
     def module(self) -> str:
         return f"sglang.srt.models.{self.name}"
 
+    @property
+    def definer(self) -> "TowerFamily":
+        """The family whose classes define the methods that this one's do not."""
+        return TOWERS[self.base] if self.base else self
 
-def together(*some: Models) -> Models:
-    return Models(", ".join(map(str, some)), tuple(name for models in some for name in models.types or ()))
+
+def only(text: str, serves: Callable[[Model], object]) -> Models:
+    return Models(text, lambda model: None if serves(model) else f"{ELSEWHERE}{text}")
 
 
-QWEN2_VL = Models("Qwen2-VL", ("qwen2_vl",))
-QWEN2_5_VL = Models("Qwen2.5-VL", ("qwen2_5_vl",))
-QWEN3_VL = Models("Qwen3-VL(-MoE), Qwen3.5", ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"))
+def _with_tower(text: str, tower_class: str) -> Models:
+    return only(text, lambda model: model.tower == tower_class)
+
+
+def _why_no_tower(model: Model) -> str | None:
+    if tower_of(model):
+        return None
+    return f"its tower, {model.tower}, has code of its own" if model.tower else f"{ELSEWHERE}{_ALL}"
+
+
+def _why_not_whole(model: Model) -> str | None:
+    if model.processor is None or model.whole in WHOLE_PROCESSORS:
+        return None if model.processor else f"{ELSEWHERE}{_ALL}"
+    return f"its processor, {model.whole}, is not one that we know"
+
+
+def _why_no_threads(model: Model) -> str | None:
+    return None if model.has_threads else "SGLang runs this model's processor on the event loop alone"
+
+
+def both(models: Models, *more: Callable[[Model], str | None]) -> Models:
+    """Those of `models` against which none of `more` has a reason."""
+    return Models(
+        models.text, lambda model: next(filter(None, (one(model) for one in (models.why_not, *more))), None)
+    )
+
+
+_QWENS = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL(-MoE), Qwen3.5"
+_GLMS = "GLM-4.1V, GLM-4.5V, GLM-4.6V"
+_ALL = f"{_QWENS}, {_GLMS}, GLM-OCR"
+ALL_MODELS = Models(_ALL)  # unless the patches that it needs serve fewer
+KNOWN_TOWERS = Models(_ALL, _why_no_tower)
+KNOWN_PROCESSORS = Models(_ALL, _why_not_whole)
+THREADED = Models(_ALL, _why_no_threads)
+QWEN2_VL = _with_tower("Qwen2-VL", "Qwen2VisionTransformer")
+QWEN2_5_VL = _with_tower("Qwen2.5-VL", "Qwen2_5_VisionTransformer")
+QWEN3_VL = _with_tower("Qwen3-VL(-MoE), Qwen3.5", "Qwen3VLMoeVisionModel")
 
 _QWEN_MODULE = "sglang.srt.multimodal.processors.qwen_vl"
 QWEN = ProcessorFamily(
     prefix="qwen",
-    models=together(QWEN2_VL, QWEN2_5_VL, QWEN3_VL),
+    models=only(_QWENS, lambda model: model.processor == "QwenVLImageProcessor"),
     processor=f"{_QWEN_MODULE}:QwenVLImageProcessor",
     mrope_function="get_rope_index",
     mrope_why="Stock makes many small torch calls on the event loop, and is quadratic for Qwen3 video.",
     media_why="Stock decodes video on the event loop, and with one worker runs its processor there too.",
     whole_processors=("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"),
-    image_processor="transformers.models.qwen2_vl.image_processing_qwen2_vl:Qwen2VLImageProcessor",
+    image_processors=("transformers.models.qwen2_vl.image_processing_qwen2_vl:Qwen2VLImageProcessor",),
     video_processors=(
         "transformers.models.qwen2_vl.video_processing_qwen2_vl:Qwen2VLVideoProcessor",
         "transformers.models.qwen3_vl.video_processing_qwen3_vl:Qwen3VLVideoProcessor",
@@ -100,14 +145,20 @@ QWEN = ProcessorFamily(
 )
 GLM = ProcessorFamily(
     prefix="glm",
-    models=Models("GLM-4.1V, GLM-4.5V", ("glm4v", "glm4v_moe")),
+    models=only(f"{_GLMS}, GLM-OCR", lambda model: model.processor == "Glm4vImageProcessor"),
     processor="sglang.srt.multimodal.processors.glm4v:Glm4vImageProcessor",
     mrope_function="get_rope_index_glm4v",
     mrope_why="Stock loops over every token in Python, on the event loop.",
     media_why="With one worker, as on CUDA, stock runs a video's processor on the event loop.",
-    whole_processors=("Glm4vProcessor",),
-    image_processor="transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
-    video_processors=("transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor",),
+    whole_processors=("Glm4vProcessor", "Glm46VProcessor"),
+    image_processors=(
+        "transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
+        "transformers.models.glm46v.image_processing_glm46v:Glm46VImageProcessor",
+    ),
+    video_processors=(
+        "transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor",
+        "transformers.models.glm46v.video_processing_glm46v:Glm46VVideoProcessor",
+    ),
     video_wraps={},
     check_wraps={
         "sglang.srt.multimodal.processors.glm4v:_resize_frames_to_max_tokens": adapter(
@@ -119,7 +170,6 @@ GLM = ProcessorFamily(
 )
 PROCESSORS = (QWEN, GLM)
 WHOLE_PROCESSORS = {name: family for family in PROCESSORS for name in family.whole_processors}
-ALL_MODELS = together(*(family.models for family in PROCESSORS))
 
 _UTILS = "sglang.srt.models.utils"
 _COORDINATES = inside(_UTILS, "merge_block_positions", "RotaryPosMixin.rot_pos_ids")
@@ -181,7 +231,7 @@ TOWERS = {
         ),
         TowerFamily(
             "glm4v",
-            GLM.models,
+            _with_tower(_GLMS, "Glm4vVisionModel"),
             "Glm4vForConditionalGeneration",
             "Glm4vVisionModel",
             "Glm4vVisionBlock",
@@ -189,6 +239,16 @@ TOWERS = {
             norm=("sglang.srt.models.glm4v:Glm4vRMSNorm.forward",),
             pos_embed=("sglang.srt.models.glm4v:Glm4vVisionEmbeddings.forward",),
             relies_on=(_ROTARY_TABLE,),
+        ),
+        TowerFamily(
+            "glm_ocr",
+            _with_tower("GLM-OCR", "GlmOcrVisionModel"),
+            "GlmOcrForConditionalGeneration",
+            "GlmOcrVisionModel",
+            "GlmOcrVisionBlock",
+            has_rms_norm=True,
+            relies_on=(_ROTARY_TABLE,),
+            base="glm4v",
         ),
     )
 }
@@ -210,5 +270,15 @@ def inherits_unchanged(method: object, family: TowerFamily, names: Sequence[str]
     return base is not None and found == own and getattr(method, "__func__", None) in own
 
 
-def tower_of(model_type: str) -> TowerFamily | None:
-    return next((family for family in TOWERS.values() if family.models.include(model_type)), None)
+def tower_of(model: Model) -> TowerFamily | None:
+    return next((family for family in TOWERS.values() if family.tower_class == model.tower), None)
+
+
+def family_of(whole_processor: object) -> ProcessorFamily | None:
+    """None for one of transformers' processors that we do not know."""
+    return WHOLE_PROCESSORS.get(type(whole_processor).__name__)
+
+
+def is_our_model(classes: Iterable[str]) -> bool:
+    """Whether a model with these bases encodes its items as one of our families does."""
+    return not {family.model_class for family in TOWERS.values()}.isdisjoint(classes)

@@ -71,6 +71,7 @@ class Context(Protocol):
     def get_serving(self) -> Deployment: ...
     def get_disagg(self) -> Any: ...
     def get_mm(self) -> Any: ...
+    def get_model(self) -> Any: ...
 
 
 @defined_in(f"{_SRT}.runtime_context")
@@ -104,6 +105,11 @@ class Server(Protocol):
     """The main object of a process."""
 
     model_config: Any
+
+
+@defined_in(f"{_SRT}.model_loader.utils")
+class Architectures(Protocol):
+    def get_model_architecture(self, model_config: object) -> tuple[type, str]: ...
 
 
 # A request and its media
@@ -376,6 +382,31 @@ class Stopping(Protocol):
     kill_process_tree: Callable[..., None]
 
 
+# An encoder server
+
+
+@defined_in(f"{_SRT}.disaggregation.encoder.preprocessor:EncoderPreprocessor")
+class Preprocessor(Protocol):
+    model_config: Any
+    vision_config: Mapping[str, Any]
+    image_processor: object
+    video_processor: object
+    use_image_processor_gpu: bool
+    io_executor: Any
+    preproc_executor: Any
+    _model_preprocessor: object
+
+    async def _process_image_items(self, mm_items: object, *args: object) -> Any: ...
+    async def _process_video_items(self, mm_items: object, *args: object) -> Any: ...
+    async def _flatten_and_load_images(self, mm_items: object) -> Any: ...
+    async def _flatten_and_load_videos(self, mm_items: object) -> Any: ...
+
+
+@defined_in(f"{_SRT}.disaggregation.encoder.receiver:MMReceiverBase")
+class Receiver(Protocol):
+    def _extract_url_data(self, request_obj: Request) -> list[dict[str, Any]]: ...
+
+
 # The checks and the fixes
 
 
@@ -515,6 +546,11 @@ class IpcProxy(Protocol):
 @defined_in(f"{_SRT}.managers.scheduler:Scheduler")
 class Starting(Protocol):
     def get_init_info(self) -> dict[str, object]: ...
+
+
+@defined_in(f"{_SRT}.managers.scheduler:Scheduler")
+class Pausing(Protocol):
+    def pause_generation(self, *args: object) -> object: ...
 
 
 @defined_in(f"{_SRT}.entrypoints.engine")

@@ -95,7 +95,7 @@ def _config(family: Family, tokenizer: Any) -> Any:
         "pad_token_id": token("endoftext"),
     }
     return AutoConfig.for_model(
-        family.name,
+        family.type_name or family.name,
         text_config=text | family.small_text,
         vision_config=dict(family.small_vision),
         architectures=[family.architecture],

@@ -8,7 +8,7 @@ from sglang_vl_fastpath.patches import families
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # transformers' model_type
+    name: str  # transformers' model_type, unless `type_name` gives that
     architecture: str
     tower: families.TowerFamily
     processors: tuple[str, str, str]  # transformers' whole, image and video processors
@@ -31,6 +31,7 @@ class Family:
     width_key: str = "hidden_size"  # of the tower's configuration
     has_a_row_per_frame: bool = False  # in the grid that its tower takes
     prepares_video_on_cpu: bool = False  # beside a GPU too
+    type_name: str | None = None
 
     @property
     def embedding_scale(self) -> float:
@@ -153,10 +154,61 @@ GLM4V = Family(
 )
 
 FAMILIES = {family.name: family for family in (QWEN2_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE, GLM4V)}
-TOWERS = tuple(families.TOWERS)  # Qwen3-VL-MoE shares Qwen3-VL's
+TOWERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")  # Qwen3-VL-MoE shares Qwen3-VL's
+
+QWEN3_5 = replace(
+    QWEN3_VL,
+    name="qwen3_5",
+    architecture="Qwen3_5ForConditionalGeneration",
+    small_text=_rope([2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25)
+    | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    small_vision=QWEN3_VL.small_vision | {"deepstack_visual_indexes": []},
+)
+_TWO_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+GLM46V = replace(
+    GLM4V,
+    name="glm46v",
+    type_name="glm4v",
+    processors=("Glm46VProcessor", "Glm46VImageProcessor", "Glm46VVideoProcessor"),
+)
+# Those that differ from a family in little that concerns us, and so get fewer tests.
+RELATIVES = {
+    family.name: family
+    for family in (
+        QWEN3_5,
+        replace(
+            QWEN3_5,
+            name="qwen3_5_moe",
+            architecture="Qwen3_5MoeForConditionalGeneration",
+            small_text=QWEN3_5.small_text
+            | _TWO_EXPERTS
+            | {"num_experts": 2, "shared_expert_intermediate_size": 96},
+        ),
+        replace(
+            GLM4V,
+            name="glm4v_moe",
+            architecture="Glm4vMoeForConditionalGeneration",
+            small_text=GLM4V.small_text
+            | _TWO_EXPERTS
+            | {"n_routed_experts": 2, "head_dim": 32, "use_qk_norm": False},
+        ),
+        GLM46V,
+        replace(
+            GLM46V,
+            name="glm_ocr",
+            type_name=None,
+            architecture="GlmOcrForConditionalGeneration",
+            tower=families.TOWERS["glm_ocr"],
+            # transformers makes the merger three times as wide as its output, and SGLang this wide.
+            small_vision=GLM4V.small_vision | {"intermediate_size": 192},
+            small_text=_rope([4, 6, 6]) | {"head_dim": 32},
+        ),
+    )
+}
 
 
 def family_named(name: str) -> Family:
-    if name not in FAMILIES:
-        raise ValueError(f"unknown model family {name!r}; choose from {', '.join(FAMILIES)}")
-    return FAMILIES[name]
+    if (family := (FAMILIES | RELATIVES).get(name)) is None:
+        raise ValueError(f"unknown model family {name!r}; choose from {', '.join(FAMILIES | RELATIVES)}")
+    return family

@@ -84,6 +84,7 @@ def publish(family: str = "qwen2_vl", **options: Any) -> Any:
             "device": "cpu",
             "attention_backend": "torch_native",
             "mm_attention_backend": "sdpa",
+            "disable_radix_cache": True,  # Qwen3.5's needs a GPU
         } | options
     # SGLang writes some of a model's defaults to the environment, where the next model would find them.
     while _exported:

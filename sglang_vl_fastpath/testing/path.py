@@ -18,7 +18,8 @@ def build_model(processor: parts.Processor) -> Any:
     from sglang.srt.model_executor.model_runner_components import load_model_utils
 
     family = processor.family
-    model_class = getattr(importlib.import_module(f"sglang.srt.models.{family.name}"), family.architecture)
+    module = (family.type_name or family.name).replace("qwen3_5_moe", "qwen3_5")
+    model_class = getattr(importlib.import_module(f"sglang.srt.models.{module}"), family.architecture)
     model = parts.build_seeded(model_class, processor.config.hf_config, torch.bfloat16)
     load_model_utils.maybe_precompile_model_kernels_after_loading(model, model.visual.device.type)
     return model

@@ -18,6 +18,7 @@ from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.commands.verify.tower_checks import in_float32
 from sglang_vl_fastpath.layers import flow, graphs
 from sglang_vl_fastpath.ops import buckets
+from sglang_vl_fastpath.patches.known import KNOWN
 from sglang_vl_fastpath.patches.reporting import summary
 from sglang_vl_fastpath.patches.towers.plan import kept_on
 from sglang_vl_fastpath.testing import parts, path
@@ -283,8 +284,9 @@ def failing_capture():
 @pytest.mark.any_card
 class TestStartUp(GraphTestCase):
     def report(self, family):
+        model = next(one for one in KNOWN.values() if one.type == family)._replace(on_an_encoder=True)
         with self.assertLogs(LOG) as logs:
-            summary._report("encoder", family, hosts_rust_server=False)
+            summary._report("encoder", model, hosts_rust_server=False)
         return logs.output[-1].partition(";")[0]
 
     def test_it_logs_its_time_and_memory(self):

@@ -76,6 +76,10 @@ class TestReports(ServerTestCase):
             self.assertEqual(sorted(role for _, _, role in summaries), ["http", "scheduler"])
             self.assertEqual(server.log().count("INFO: patched"), len({pid for pid, _, _ in summaries}))
             self.assertNotRegex(" ".join(names for _, names, _ in summaries), "glm|qwen2")
+            roles = {role: names for _, names, role in summaries}
+            self.assertNotRegex(roles["http"], "layout|encode_once")
+            self.assertNotRegex(roles["scheduler"], "media_cache|qwen_checks")
+            self.assertNotIn("met a fault", server.log())
             self.check_the_metrics(server)
             self.assertIn("skipped glm4v_layout", quiet.log())
             patched = set().union(*quiet.patches("patched").values())
@@ -138,6 +142,11 @@ class TestStrict(ServerTestCase):
         env = {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}
         server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env)
         self.assert_refuses(server, "qwen3_vl_layout: ViT graph mode is on(?s:.*)qwen3_vl_norm: it needs")
+
+    def test_so_does_a_tokenizer_worker_alone(self):
+        env = {"SGLANG_MM_SKIP_COMPUTE_HASH": "1"}  # which only the process that has the cache objects to
+        server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env, command=SERVE)
+        self.assert_refuses(server, "media_cache: SGLANG_MM_SKIP_COMPUTE_HASH")
 
     def test_so_does_the_rust_server(self):
         server = server_for(FAMILY, "on,strict", env={"SGLANG_RUST_SERVER": "1"})

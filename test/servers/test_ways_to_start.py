@@ -139,7 +139,13 @@ class TestWaysToStart(ServerTestCase):
 
     def test_encoder_only(self):
         server = server_for(
-            FAMILY, "on", "--encoder-only", "--tp-size", "2", env=TWO_CORES, command=IMPORT_FIRST
+            FAMILY,
+            "on,+fixes,strict",
+            "--encoder-only",
+            "--tp-size",
+            "2",
+            env=TWO_CORES,
+            command=IMPORT_FIRST,
         )
         self.addCleanup(server.stop)
         server.start().wait(600, ready="Uvicorn running")
@@ -159,3 +165,9 @@ class TestWaysToStart(ServerTestCase):
             sum("qwen3_vl_layout" in names for names in used), 2, server.error("a rank was missed")
         )
         self.assertLessEqual({"qwen_pixels", "qwen_video_stream"}, set().union(*used))
+        for names in used:
+            self.assertLessEqual({"media_cache", "qwen_checks", "qwen3_video_size"}, names)
+        patched = set().union(*server.patches("patched").values())
+        self.assertEqual(
+            patched & {"media_cache", "encode_once", "qwen_media", "expanded_ids"}, {"media_cache"}
+        )

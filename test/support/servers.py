@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from sglang_vl_fastpath.testing import answers, parts
-from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.families import family_named
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server, generated_model_env
 from support import TestCase
@@ -30,7 +30,7 @@ def requests_for(family):
     images = [encode_image(picture(*size, seed=1)) for size in ((320, 240), (150, 400), (320, 240))]
     images[2] = encode_image(picture(320, 240, seed=2))
     clip = mp4_clip(192, 128, 100)
-    make = functools.partial(answers.request, FAMILIES[family])
+    make = functools.partial(answers.request, family_named(family))
     # Of two shapes. Under tensor parallelism, stock all-reduces its position table differently from six on.
     many = [encode_image(picture(256 + i % 2 * 64, 256, seed=10 + i)) for i in range(11)]
     return {

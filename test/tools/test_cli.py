@@ -1,11 +1,13 @@
 import json
 import sys
+import time
 import unittest
 from pathlib import Path
 
 from parameterized import parameterized
 
 from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.testing import parts
 from support import run_python
 from support.cards import pretending
 from support.servers import QUICK_BOOT
@@ -80,6 +82,8 @@ class TestStatus(unittest.TestCase):
             ("on,-glm_mrope", ["--strict"], 0, "^$"),
             ("on", ["--strict", "--require", "qwen_mrope,media_cache"], 0, "^$"),
             ("on", ["--require", "qwen_mrope,video_time"], 1, "video_time would be off"),
+            ("on,-qwen_media", ["--require", "media_cache"], 0, "^$"),
+            ("on,-qwen_media", ["--require", "disconnects"], 1, "not for Qwen2-VL.*needs qwen_media"),
             ("on", ["--require", "qwen"], 2, "no patch is named 'qwen'"),
         ]
     )
@@ -95,8 +99,27 @@ class TestStatus(unittest.TestCase):
         self.assertEqual((done.returncode, done.stdout), (1, ""))
         self.assertRegex(done.stderr, rf"^sglang-vl-fastpath: SGLANG_VL_FASTPATH: {cause}.*\n$")
 
+    def test_for_one_model(self):
+        model = parts.checkpoint("glm_ocr", weights=False)
+        done = cli(
+            "status", "--json", "--model-path", model, "--require", "disconnects", setting="on,-qwen_media"
+        )
+        self.assertEqual(done.returncode, 0, done.stderr)
+        rows = {row["name"]: (row["state"], row["reason"]) for row in json.loads(done.stdout)["patches"]}
+        self.assertEqual([rows[name][0] for name in ("glm_ocr_layout", "media_cache")], ["applies"] * 2)
+        self.assertEqual(rows["qwen2_vl_layout"], ("off", "it is for Qwen2-VL"))
+
 
 class TestVerify(unittest.TestCase):
+    def test_for_one_model(self):
+        start = time.monotonic()
+        done = cli("verify", "--model-path", parts.checkpoint("qwen3_5", weights=False), setting="on")
+        print(f"verify took {time.monotonic() - start:.0f} s")
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.assertNotRegex(done.stderr, "glm|qwen2_5|cannot run")
+        self.assertRegex(done.stdout, r"qwen3_vl_layout +ok(?s:.*)glm4v_layout +off: it is for GLM")
+        self.assertNotIn("not checked", done.stdout)
+
     def test_every_patch_is_checked(self):
         assert_every_patch_is_checked(self, cli("verify", setting=EVERYTHING))
 

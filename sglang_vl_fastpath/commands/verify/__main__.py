@@ -7,15 +7,17 @@ import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.commands.verify.checks import CHECKS
+from sglang_vl_fastpath.commands import checkpoint
+from sglang_vl_fastpath.commands.verify.checks import CHECKS, checks_for
 from sglang_vl_fastpath.commands.verify.fix_checks import FIX_CHECKS
 from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.patcher.log import logger
+from sglang_vl_fastpath.patches import coverage
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 
@@ -36,23 +38,31 @@ def _run(check: Callable[[Patched], None], patched: Patched) -> tuple[set[str], 
 
 
 @torch.no_grad()
-def main(setting: str) -> int:
+def main(setting: str, flags: Sequence[str] = ()) -> int:
     warnings.simplefilter("ignore")
     logging.getLogger("sglang").setLevel(logging.ERROR)
     logger.handlers[0].setLevel(logging.ERROR)
     parts.prepare_imports()
+    model, engine = checkpoint.resolve(flags).model if flags else None, sglang_vl_fastpath._engine
     with parts.setting(setting):
-        forecast = sglang_vl_fastpath._engine.forecast()
+        forecast = (
+            coverage.for_model(engine, engine.forecast(True), model).rows if model else engine.forecast()
+        )
     applying = {patch.name for patch in forecast if patch.state == "applies"}
+    checks = CHECKS | FIX_CHECKS
+    if model:
+        checks = checks_for(model, applying) | {
+            n: c for n, c in FIX_CHECKS.items() if n.split()[-1] in applying
+        }
 
     outcomes: dict[str, str] = {}
     reasons: dict[str, str] = {}
     failed = False
-    for name, check in (CHECKS | FIX_CHECKS).items() if applying else ():
+    for name, check in checks.items() if applying else ():
         print(f"checking {name}", file=sys.stderr, flush=True)
         used, failure = _run(check, patched := Patched(setting))
         reasons |= patched.reasons
-        for patch in used:
+        for patch in used & applying:
             if failure or patch not in outcomes:
                 outcomes[patch] = f"MISMATCH in {name}: {failure}" if failure else "ok"
         if failure:
@@ -77,4 +87,4 @@ def main(setting: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

@@ -7,7 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -17,10 +17,12 @@ import torch
 import sglang_vl_fastpath
 from sglang_vl_fastpath.commands.verify import tower_checks
 from sglang_vl_fastpath.commands.verify.patched import Patched
+from sglang_vl_fastpath.patches.families import tower_of
+from sglang_vl_fastpath.patches.model import Model
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.environment import has_gpu
-from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS, family_named
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 
 _SLICES_BOUND = 0.02  # of rounding in bfloat16. A frame that saw another would be far past it
@@ -227,26 +229,48 @@ def interpreted_triton(patched: Patched) -> None:
             raise AssertionError(done.stderr.strip().rpartition("\n")[2])
 
 
-CHECKS: dict[str, Callable[[Patched], None]] = {
-    "cu_seqlens": cu_seqlens,
-    "Qwen's positions": partial(positions, prompts.MODEL_TYPES[:-1]),
-    "GLM's positions": partial(positions, ("glm4v",)),
-    **{f"the {family} tower": partial(tower_checks.eager, family) for family in TOWERS},
-    **{f"the {family} tower's graphs": partial(tower_checks.replayed, family) for family in TOWERS},
-    **{f"{family} images": partial(media, family) for family in TOWERS[1:]},
-    **{
-        f"{family} video as {format}": partial(media, family, video=format)
-        for family in TOWERS[1:]
-        for format in ("GIF", "H.264")
-    },
-    **{f"{family} media that is sent again": partial(repeated_media, family) for family in TOWERS[1:]},
-    "shared memory": shared_memory,
-    "the grid limit": grid_limit,
-    **{f"bad input to {family}": partial(bad_input, family) for family in ("qwen2_vl", "glm4v")},
-    **{f"a disconnect from {family}": partial(disconnect, family) for family in TOWERS[2:]},
-    **{f"{family} in chunks": partial(chunked_prefill, family) for family in TOWERS},
-    "decode positions": decode_positions,
-    "padding": padding,
-    "the warm-up": warm_up,
-    "the Triton kernels in their interpreter": interpreted_triton,
+Checks = dict[str, Callable[[Patched], None]]
+
+# Each with the patch that it is for
+_GENERAL: dict[str, tuple[str, Callable[[Patched], None]]] = {
+    "cu_seqlens": ("cu_seqlens", cu_seqlens),
+    "Qwen's positions": ("qwen_mrope", partial(positions, prompts.MODEL_TYPES[:-1])),
+    "GLM's positions": ("glm_mrope", partial(positions, ("glm4v",))),
+    "shared memory": ("shared_memory", shared_memory),
+    "the grid limit": ("grid_limit", grid_limit),
+    "bad input to qwen2_vl": ("qwen_checks", partial(bad_input, "qwen2_vl")),
+    "bad input to glm4v": ("glm_checks", partial(bad_input, "glm4v")),
+    "a disconnect from qwen3_vl": ("qwen_media", partial(disconnect, "qwen3_vl")),
+    "a disconnect from glm4v": ("glm_media", partial(disconnect, "glm4v")),
+    "decode positions": ("decode_mrope", decode_positions),
+    "padding": ("pad_tokens", padding),
+    "the warm-up": ("warm_up", warm_up),
+    "the Triton kernels in their interpreter": ("triton", interpreted_triton),
 }
+
+
+def _of_families(towers: Sequence[str], processors: Sequence[str]) -> Checks:
+    return {
+        **{f"the {family} tower": partial(tower_checks.eager, family) for family in towers},
+        **{f"the {family} tower's graphs": partial(tower_checks.replayed, family) for family in towers},
+        **{f"{family} in chunks": partial(chunked_prefill, family) for family in towers},
+        **{f"{family} images": partial(media, family) for family in processors},
+        **{
+            f"{family} video as {format}": partial(media, family, video=format)
+            for family in processors
+            for format in ("GIF", "H.264")
+        },
+        **{f"{family} media that is sent again": partial(repeated_media, family) for family in processors},
+    }
+
+
+def checks_for(model: Model, applying: Container[str]) -> Checks:
+    """On the generated models that have its tower and its processor."""
+    towers = [tower.name] if (tower := tower_of(model)) else []
+    processors = [name for name in (*TOWERS, "glm46v") if family_named(name).processors[0] == model.whole]
+    general = {name: check for name, (patch, check) in _GENERAL.items() if patch in applying}
+    return general | _of_families(towers, processors)
+
+
+CHECKS: Checks = {name: check for name, (_, check) in _GENERAL.items()}
+CHECKS |= _of_families((*TOWERS, "glm_ocr"), (*TOWERS[1:], "glm46v"))

@@ -9,7 +9,7 @@ from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.layers.graphs import SIZES
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
-from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.families import family_named
 
 GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
 
@@ -60,7 +60,7 @@ def in_float32(family: str, **vision: Any) -> Any:
 
 def _width(family: str) -> dict[str, Any]:
     """Two heads of 64, which every GPU back end takes."""
-    return {FAMILIES[family].width_key: 128}
+    return {family_named(family).width_key: 128}
 
 
 def _build(family: str) -> Any:

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from sglang_vl_fastpath.media.placeholders import Placeholder
@@ -17,7 +16,7 @@ class Part(NamedTuple):
 
     key: str
     rows: int
-    data: dict[str, np.ndarray]  # its grid and its timing
+    data: dict[str, Any]  # its grid and its timing
     placeholder: Placeholder = Placeholder("", ())
     size: tuple[int, ...] = ()  # an image's height and width, as it was decoded
 

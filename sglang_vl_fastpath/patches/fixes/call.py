@@ -18,6 +18,7 @@ class Call:
     is_checked: bool  # whether the family's `_checks` patch is on
     options: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each, from `request_options`
     video_metadata: list[Any] = field(default_factory=list)  # of each video that has been sampled so far
+    is_expanded: bool = False  # the prompt, while `expanded_ids` is off
     expected_runs: list[int] | None = None  # of pad tokens, from `expanded_ids`
     frame_caps: set[int] = field(default_factory=set)  # that `request_options` has made for GLM's videos
 

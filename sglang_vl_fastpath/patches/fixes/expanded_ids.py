@@ -11,7 +11,7 @@ from sglang_vl_fastpath.patches.fixes.call import Call
 # What a video's one pad token becomes, where that is more than a run of it
 _TIMED_FRAMES = re.compile(
     r"(?:<[\d.]+ seconds><\|vision_start\|><\|video_pad\|><\|vision_end\|>)+"
-    r"|(?<=<\|begin_of_video\|>)(?:<\|begin_of_image\|><\|image\|><\|end_of_image\|>[\d.]+)+"
+    r"|(?<=<\|begin_of_video\|>)(?:<\|begin_of_image\|><\|image\|><\|end_of_image\|>[\d.]+(?: seconds)?)+"
 )
 
 
@@ -22,15 +22,14 @@ def collapse(call: Call) -> None:
     if isinstance(call.prompt, str) and call.goes_image_by_image:
         return  # stock shortens these itself
     before, call.prompt = call.prompt, _collapsed(call)
-    if all(call.pads_in_the_prompt(kind) == count for kind, count in given.items()) and call.patch.corrects(
-        "expanded_ids"
-    ):
+    is_expanded = all(call.pads_in_the_prompt(kind) == count for kind, count in given.items())
+    if is_expanded and call.patch.corrects("expanded_ids"):
         is_text = isinstance(before, str)
         call.expected_runs = (
             list(shorten(str(before), map(call.pad, given)).runs) if is_text else _runs(call, before)
         )
     else:
-        call.prompt = before
+        call.prompt, call.is_expanded = before, is_expanded
 
 
 def check(call: Call, output: upstream.Output) -> None:

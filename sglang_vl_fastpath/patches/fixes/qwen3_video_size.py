@@ -33,9 +33,15 @@ def prepare(call: Call, arguments: dict[str, Any]) -> Recipe | None:
     return Recipe(load(upstream.Qwen3Video).preprocess_qwen3_vl_video_sync, InterpolationMode.BICUBIC)
 
 
+def final_size(call: Call) -> dict[str, Any]:
+    """The option with which transformers' processor leaves the frames as they are."""
+    is_on = call.is_for("Qwen3VLProcessor") and call.patch.sibling("qwen3_video_size")
+    return {"size": _ANY_SIZE} if is_on else {}
+
+
 def no_second_resize(call: Call, options: Mapping[str, Any]) -> dict[str, Any]:
     """A `size` that the operator has set still holds."""
     config = options.get("processor_video_config")
-    if config is None or not call.is_for("Qwen3VLProcessor") or not call.patch.sibling("qwen3_video_size"):
-        return {}
-    return {"processor_video_config": {"size": _ANY_SIZE} | config}
+    return (
+        {"processor_video_config": size | config} if config is not None and (size := final_size(call)) else {}
+    )

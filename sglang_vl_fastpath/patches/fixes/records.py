@@ -1,14 +1,21 @@
 from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
-from sglang_vl_fastpath.patches.families import ALL_MODELS, PROCESSORS, QWEN, QWEN2_5_VL, QWEN3_VL
+from sglang_vl_fastpath.patches.families import ALL_MODELS, PROCESSORS, QWEN, QWEN2_5_VL, QWEN3_VL, only
 from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, adapter, protocols
 
 _REQUESTS = "sglang.srt.managers.io_struct"
 _EITHER = tuple(f"{family.prefix}_corrections" for family in PROCESSORS)
+_QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.whole == "Qwen2_5_VLProcessor")
+_QWEN3 = only(QWEN3_VL.text, lambda model: model.whole == "Qwen3VLProcessor")
+# An encoder server never sees the prompt, and takes each frame of a list for a video.
+_ROLES = dict.fromkeys(("image_tag", "expanded_ids", "frame_lists", "dropped_media"), ("http",)) | {
+    "fallback_positions": ("scheduler",)
+}
 
 
 def _fix(name: str, models: Models, why: str, retire_when: str, needs: tuple[str, ...] = _EITHER) -> Patch:
     """The patches that it `needs` look for its fault, so that they can report it while the fix is off."""
-    return Patch(name, "fix", models, why, retire_when, module_of(BASE_PROCESSOR), needs=needs)
+    roles = _ROLES.get(name, ("http", "encoder"))
+    return Patch(name, "fix", models, why, retire_when, module_of(BASE_PROCESSOR), needs=needs, roles=roles)
 
 
 def _qwen_fix(name: str, models: Models, why: str, retire_when: str) -> Patch:
@@ -18,7 +25,7 @@ def _qwen_fix(name: str, models: Models, why: str, retire_when: str) -> Patch:
 FIX_PATCHES = (
     _qwen_fix(
         "video_time",
-        QWEN2_5_VL,
+        _QWEN2_5,
         "Stock gives a video's frames the times of 24 frames a second, whatever it sampled.",
         "stock passes `video_metadata` for this model",
         # True times can pass the model's last position, which stops the server.
@@ -56,7 +63,7 @@ FIX_PATCHES = (
     ),
     _qwen_fix(
         "qwen3_video_size",
-        QWEN3_VL,
+        _QWEN3,
         "Stock resizes a video twice, first for another model's patches, and so makes it too small.",
         "stock calls `preprocess_qwen3_vl_video_sync` for these models",
     ),
@@ -80,7 +87,7 @@ FIX_PATCHES = (
     ),
     _qwen_fix(
         "frame_lists",
-        QWEN3_VL,
+        _QWEN3,
         "Stock cannot take a video as a list or an array of frames.",
         "stock makes metadata for decoded frames",
     ),

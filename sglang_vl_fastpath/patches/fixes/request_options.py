@@ -17,6 +17,7 @@ from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import is_reader, size_of
+from sglang_vl_fastpath.patches.families import GLM, family_of
 from sglang_vl_fastpath.patches.fixes.call import CALL, Call
 
 _KEYS = {"image": ("max_pixels",), "video": ("fps", "max_frames", "max_pixels")}
@@ -27,9 +28,9 @@ _GLM_PIXELS_A_TOKEN = 28 * 28
 _GLM_CAP = "max_tokens_per_frame"
 
 
-def gather(call: Call, request: upstream.Request) -> None:
+def gather(call: Call, request: upstream.Request | None) -> None:
     """Write each item's options into the item, where caches and GLM's own code see them."""
-    is_glm = call.is_for("Glm4vProcessor")
+    is_glm = family_of(call.processor) is GLM
     for kind, some in call.media.items():
         for_all, call.options[kind] = _for_all(request, kind), []
         for place, given in enumerate(some):
@@ -74,6 +75,17 @@ def pass_to_each_prompt(site: Site, self: upstream.Request, i: int) -> object:
     return one
 
 
+def pass_to_an_encoder(site: Site, self: object, request_obj: upstream.Request) -> object:
+    """An encoder server gets only each item's own options."""
+    entries = site.original(self, request_obj)
+    for kind in _KEYS:
+        some = [entry for entry in entries if entry["modality"].name.lower() == kind]
+        for place, entry in enumerate(some):
+            for key, value in _for_all(request_obj, kind).items():
+                entry.setdefault(key, _of_one(value, place, len(some)))
+    return entries
+
+
 def lowered(config: Mapping[str, Any], options: Mapping[str, Any], video: object) -> Mapping[str, Any]:
     """Qwen's settings for one video."""
     if not options or not is_reader(video):
@@ -104,7 +116,7 @@ def shrink_images(call: Call, loaded: upstream.Loaded) -> None:
             )
 
 
-def _for_all(request: upstream.Request, kind: str) -> dict[str, Any]:
+def _for_all(request: upstream.Request | None, kind: str) -> dict[str, Any]:
     general = _mapping(getattr(request, "mm_processor_kwargs", None))
     sources = (general, general.get(f"{kind}s_kwargs"), getattr(request, _FIELDS[kind], None))
     return {key: value for source in sources for key, value in _picked(_mapping(source), kind).items()}

@@ -15,9 +15,7 @@ _TAKES_BYTES = "fastpath_takes_bytes"  # in a scheduler's word that it is ready,
 
 
 def equip(patch: AppliedPatch, owner: upstream.Processor) -> None:
-    if type(owner._processor).__name__ not in WHOLE_PROCESSORS:
-        patch.stand_by(f"{type(owner._processor).__name__} is not covered")
-    elif _has_unknown_receivers() and not patch.is_named:
+    if _has_unknown_receivers() and not patch.is_named:
         patch.stand_by("other nodes may lack it. If every node has it, add +byte_pixels to the setting")
     else:
         setattr(owner, _TABLES, byte_tables.Tables())

@@ -8,7 +8,7 @@ from PIL import Image
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import Recipe
-from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+from sglang_vl_fastpath.patches.families import family_of
 from sglang_vl_fastpath.patches.fixes import (
     clear_background,
     deep_grey,
@@ -31,7 +31,7 @@ def begin(
     if patch is None:
         return None
     checks = patch.sibling(patch.record.name.replace("corrections", "checks"))
-    if args or type(owner._processor).__name__ not in WHOLE_PROCESSORS:
+    if args or not family_of(owner._processor):
         reason = f"{type(owner._processor).__name__} is not covered, or was called in another way"
         (checks or patch).step_aside(reason)
         return None

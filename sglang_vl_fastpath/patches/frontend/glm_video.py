@@ -8,6 +8,7 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import GLM
 from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream
 from sglang_vl_fastpath.patches.frontend.pixels import resize_to, resized_shape
 
@@ -59,10 +60,9 @@ def _final_size(
     processor: upstream.PixelProcessor, count: int, height: int, width: int
 ) -> tuple[int, int] | None:
     """The size that `processor` will resize to, if it then leaves frames of that size as they are."""
-    from transformers import Glm4vVideoProcessor
-
+    is_known = f"{type(processor).__module__}:{type(processor).__name__}" in GLM.video_processors
     # The processor takes a height of up to four for the channel axis.
-    if type(processor) is not Glm4vVideoProcessor or not processor.do_resize or height <= 4:
+    if not is_known or not processor.do_resize or height <= 4:
         return None
     options = {name: getattr(processor, name) for name in ("size", "resample", "patch_size", "merge_size")}
     options["temporal_patch_size"] = processor.temporal_patch_size

@@ -12,7 +12,7 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+from sglang_vl_fastpath.patches.families import family_of
 from sglang_vl_fastpath.patches.frontend import byte_pixels
 from sglang_vl_fastpath.patches.frontend.workers import device_of
 
@@ -45,6 +45,6 @@ def with_pixel_dtype(site: Site, self: upstream.Placement, *args: object, **kwar
 
 def _pixel_dtype(patch: AppliedPatch, owner: upstream.Placement, processor: object) -> torch.dtype | None:
     # With these, casting early equals SGLang's cast afterwards.
-    is_plain = type(owner) is patch.subject and type(processor).__name__ in WHOLE_PROCESSORS
+    is_plain = type(owner) is patch.subject and family_of(processor)
     casts = is_plain and patch.traits["casts_pixels"]
     return cast(upstream.Casting, owner)._pixel_values_dtype if casts else None

@@ -1,6 +1,17 @@
 from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
-from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, ProcessorFamily
+from sglang_vl_fastpath.patches.families import (
+    ALL_MODELS,
+    GLM,
+    KNOWN_PROCESSORS,
+    PROCESSORS,
+    QWEN,
+    THREADED,
+    ProcessorFamily,
+    both,
+    only,
+)
 from sglang_vl_fastpath.patches.frontend.cache.record import MEDIA_CACHE
+from sglang_vl_fastpath.patches.model import Model
 from sglang_vl_fastpath.patches.naming import (
     BASE_PROCESSOR,
     LOAD_IMAGE,
@@ -19,6 +30,7 @@ _BACKEND = "transformers.image_processing_backends:TorchvisionBackend"
 _CHOICE = "sglang.srt.managers.multimodal_processor:get_mm_processor"
 _MEDIA = tuple(f"{family.prefix}_media" for family in PROCESSORS)
 _PIPELINES = tuple(f"{family.prefix}_pipeline" for family in PROCESSORS)
+_PREPARING = ("http", "encoder")
 _DISCARDING = ("Items", "CudaIpc", "IpcPool")
 _STREAM_READS = protocols("Decoding", "Reader")
 _STREAM_TRAITS = {"limits_decoded_bytes": protocols("LimitedReader", "DecodingBudget")}
@@ -30,7 +42,16 @@ def _here(name: str) -> str:
 
 def _shared_wrappers(name: str, models: Models, module: str) -> Patch:
     why = "Each of SGLang's functions has one wrapper of ours, however many stages run in it."
-    return Patch(name, "exact", models, why, "its stages have gone", module, is_internal=True)
+    return Patch(
+        name,
+        "exact",
+        models,
+        why,
+        "its stages have gone",
+        module,
+        is_internal=True,
+        roles=(*_PREPARING, "scheduler"),
+    )
 
 
 def _pipeline(family: ProcessorFamily) -> Patch:
@@ -56,7 +77,8 @@ def _pipeline(family: ProcessorFamily) -> Patch:
 def _corrections(family: ProcessorFamily) -> Patch:
     """What the checks and the fixes have in common."""
     processor = family.processor
-    return _shared_wrappers(f"{family.prefix}_corrections", family.models, family.module)._replace(
+    models = both(family.models, KNOWN_PROCESSORS.why_not)
+    return _shared_wrappers(f"{family.prefix}_corrections", models, family.module)._replace(
         wraps={
             f"{processor}.compute_mrope_positions": adapter(f"fixes.fallback_positions:{family.prefix}"),
             **family.check_wraps,
@@ -81,7 +103,7 @@ def _media(family: ProcessorFamily) -> Patch:
     return Patch(
         f"{family.prefix}_media",
         "exact",
-        family.models,
+        both(family.models, THREADED.why_not),
         family.media_why,
         retire_when="stock prepares all media in threads, and bounds the videos in flight",
         module=family.module,
@@ -111,32 +133,38 @@ def _checks(family: ProcessorFamily) -> Patch:
         retire_when="stock answers all malformed media and placeholders with a 400",
         module=family.module,
         needs=(f"{family.prefix}_corrections",),
+        roles=_PREPARING,
     )
 
 
 def _pixels(family: ProcessorFamily) -> Patch:
-    image, videos, processor = family.image_processor, family.video_processors, family.processor
+    images, videos, processor = family.image_processors, family.video_processors, family.processor
     callers = ["_call_processor", *["_run_image_processor"] * family.has_image_cache]
     # An early cast gives the same bits only if nothing touches the pixels before SGLang's own.
     casting = (f"{BASE_PROCESSOR}._call_processor", *(f"{processor}.{caller}" for caller in callers[1:]))
+
+    def why_not(model: Model) -> str | None:
+        is_known = any(kind.partition(":")[2] in model.parts for kind in (*images, *videos))
+        return None if is_known else f"the parts of its processor, {model.whole}, are not ones that we know"
+
     return Patch(
         f"{family.prefix}_pixels",
         "exact",
-        family.models,
+        both(family.models, why_not),
         why="Stock turns pixels into patches through several float32 copies.",
         retire_when="transformers normalises and reorders in one pass",
         module=family.module,
         replaces={
-            f"{image}._preprocess_image_like_inputs": _here("pixels:images"),
+            **{f"{image}._preprocess_image_like_inputs": _here("pixels:images") for image in images},
             **{f"{video}._preprocess": _here("pixels:videos") for video in videos},
         },
         wraps={
-            f"{image}.__init__": _here("pixel_setup:built_in_an_encoder"),
+            **{f"{image}.__init__": _here("pixel_setup:built_in_an_encoder") for image in images},
             **{f"{processor}.{caller}": _here("pixel_setup:with_pixel_dtype") for caller in callers},
         },
         takes_over=(
-            f"{image}._preprocess",
-            *(f"{kind}.{method}" for kind in (image, *videos) for method in ("resize", "patchify")),
+            *(f"{image}._preprocess" for image in images),
+            *(f"{kind}.{method}" for kind in (*images, *videos) for method in ("resize", "patchify")),
             *(
                 f"{_BACKEND}.{name}"
                 for name in ("process_image", "rescale_and_normalize", "normalize", "resize")
@@ -158,6 +186,7 @@ def _pixels(family: ProcessorFamily) -> Patch:
         traits={"casts_pixels": protocols("Casting", *[f"ImageCache@{processor}"] * family.has_image_cache)},
         needs=("processor_setup",),
         uses=("grid_limit",),
+        roles=_PREPARING,
         subject=processor,
     )
 
@@ -229,6 +258,7 @@ FRONTEND_PATCHES = (
         reads=_STREAM_READS,
         traits=_STREAM_TRAITS,
         needs=("qwen_pipeline",),
+        roles=_PREPARING,
     ),
     Patch(
         "glm_video_stream",
@@ -241,22 +271,23 @@ FRONTEND_PATCHES = (
         takes_over=(
             *inside(GLM.module, "glm_decode_frames_at", "_resize_frames_to_max_tokens"),
             *_DECODING,
-            f"{GLM.video_processors[0]}.resize",
+            *(f"{video}.resize" for video in GLM.video_processors),
         ),
         relies_on=(
             f"{GLM.processor}.process_mm_data_async",
-            f"{GLM.video_processors[0]}._preprocess",
+            *(f"{video}._preprocess" for video in GLM.video_processors),
             f"{_READER}.close",
         ),
         reads=_STREAM_READS,
         traits=_STREAM_TRAITS,
         uses=("glm_media",),
+        roles=_PREPARING,
     ),
     *map(_pixels, PROCESSORS),
     Patch(
         "shared_memory",
         "exact",
-        Models("all that send media to the scheduler"),
+        only("all that send media to the scheduler", lambda model: model.has_media),
         why="Stock copies features through a fresh mapping, one page fault at a time, on the event loop.",
         retire_when="stock writes to the segment, or preprocesses into it",
         module=TRANSPORT,

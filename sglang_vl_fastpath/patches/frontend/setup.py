@@ -6,11 +6,12 @@ from contextvars import copy_context
 from sglang_vl_fastpath.media.cache.folders import sweep
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches import describing, upstream
 from sglang_vl_fastpath.patches.families import PROCESSORS
 from sglang_vl_fastpath.patches.frontend import byte_pixels, event_loop, pixel_setup
 from sglang_vl_fastpath.patches.frontend.cache.lifetime import give_a_cache
 from sglang_vl_fastpath.patches.frontend.workers import device_of
+from sglang_vl_fastpath.patches.model import Model
 
 
 def get_mm_processor(site: Site, hf_config: upstream.ModelConfig, *args: object, **kwargs: object) -> object:
@@ -21,15 +22,15 @@ def get_mm_processor(site: Site, hf_config: upstream.ModelConfig, *args: object,
     for family in PROCESSORS:
         pipeline = site.patch.sibling(f"{family.prefix}_pipeline")
         if pipeline and any(model.__name__ in hf_config.architectures for model in pipeline.subject.models):
-            _equip(pipeline, family.prefix, owner)
+            _equip(pipeline, family.prefix, owner, describing.of_processor(hf_config, owner))
         if pixels := site.patch.sibling(f"{family.prefix}_pixels"):
             pixel_setup.build_kernel(pixels, owner)
     return owner
 
 
-def _equip(pipeline: AppliedPatch, prefix: str, owner: upstream.Processor) -> None:
-    media, cache = pipeline.sibling(f"{prefix}_media"), pipeline.sibling("media_cache")
-    as_bytes = pipeline.sibling("byte_pixels")
+def _equip(pipeline: AppliedPatch, prefix: str, owner: upstream.Processor, model: Model) -> None:
+    stages = map(pipeline.sibling, (f"{prefix}_media", "media_cache", "byte_pixels"))
+    media, cache, as_bytes = (one if one and not one.record.models.why_not(model) else None for one in stages)
     if "TokenSpace" in type(owner).__name__:
         reason = "--enable-token-space-processor bypasses the media patches. Drop that flag to use them"
         corrections = pipeline.sibling(f"{prefix}_corrections")
@@ -55,8 +56,6 @@ def _equip(pipeline: AppliedPatch, prefix: str, owner: upstream.Processor) -> No
 def _uncovered(owner: upstream.Processor, covered: type) -> str | None:
     if type(owner) is not covered:
         return f"SGLang chose {type(owner).__name__} in place of {covered.__name__}"
-    if not owner.supports_mm_processor_concurrency:
-        return "the processor must run on the event loop"
     return None if device_of(owner) in ("cpu", "cuda") else "the device is not a CPU, CUDA or ROCm"
 
 

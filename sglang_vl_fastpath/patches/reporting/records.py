@@ -13,7 +13,7 @@ def _hook(role: str, server: str) -> Patch:
         retire_when="stock has a plugin hook for that",
         module=module_of(server),
         wraps={f"{server}.__init__": adapter(f"reporting.summary:{role}")},
-        reads=protocols(f"Server@{server}", "Observing"),
+        reads=protocols(f"Server@{server}", "Observing", "Architectures"),
         only_observes=True,
         is_vital=role != "encoder",  # which few servers have
     )

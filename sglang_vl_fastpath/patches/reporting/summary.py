@@ -1,7 +1,11 @@
 """Runs when a process has started, and knows the model that it serves."""
 
+import multiprocessing
 import os
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from sglang_vl_fastpath.patcher import metrics
 from sglang_vl_fastpath.patcher.engine import Status
@@ -9,15 +13,15 @@ from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.settings import mode_of, refusal, wants_strict
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches import coverage, describing, upstream
 from sglang_vl_fastpath.patches.determinism import why_exact
 from sglang_vl_fastpath.patches.engines import VERSION
 from sglang_vl_fastpath.patches.engines import patching as _engine
-from sglang_vl_fastpath.patches.families import tower_of
-from sglang_vl_fastpath.patches.fixes.records import FIX_PATCHES
-from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
+from sglang_vl_fastpath.patches.families import is_our_model
+from sglang_vl_fastpath.patches.frontend.encoder.setup import owner_of
+from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
 from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
-from sglang_vl_fastpath.patches.scheduler import encode_once, frame_slices
+from sglang_vl_fastpath.patches.scheduler import encode_once
 
 _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
 
@@ -25,9 +29,11 @@ _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run
 def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwargs: object) -> None:
     site.original(self, *args, **kwargs)
     try:
-        _report(role, self.model_config.hf_config.model_type, getattr(self, "rust_server", None) is not None)
+        model = describing.describe(self.model_config, _processor_of(self))
+        _report(role, model, getattr(self, "rust_server", None) is not None)
     except Exception as error:
         if wants_strict(_engine.setting):
+            _stop_the_launcher(role, error)
             raise
         logger.warning("this process may lack its summary and its metrics: %r. Please report this.", error)
 
@@ -35,86 +41,99 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
 http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
 
 
-def _report(role: str, model_type: str, hosts_rust_server: bool) -> None:
-    family = tower_of(model_type)
-    is_covered = family is not None
-    if role == "scheduler" and is_covered and (patch := _engine.applied("encode_once")):
+def _processor_of(server: Any) -> object:
+    """Each kind of process keeps it under a name of its own."""
+    known = vars(server)
+    return known.get("mm_processor") or known.get("_mm_processor") or owner_of(known.get("preprocessor"))
+
+
+def _stop_the_launcher(role: str, error: Exception) -> None:
+    """If a tokenizer worker merely failed, its launcher would exit with 0."""
+    launcher = multiprocessing.parent_process()
+    if role == "http" and launcher and load(upstream.Context).get_serving().tokenizer_worker_num > 1:
+        logger.error("%s", error)
+        load(upstream.Stopping).kill_process_tree(launcher.pid, skip_pid=os.getpid(), wait_timeout=None)
+
+
+def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
+    if role == "scheduler" and is_our_model(model.classes) and (patch := _engine.applied("encode_once")):
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
-    if (
-        role == "scheduler"
-        and family
-        and (patch := _engine.applied("frame_slices"))
-        and (why := frame_slices.why_not(patch, family))
-    ):
-        patch.stand_by(why)
-    everything = _for_model(_engine.status(with_internal=True), model_type)
-    rows = [row for row in everything if not _engine.record(row.name).is_internal]
-    bypassed = _bypassed_by_rust(rows) if hosts_rust_server else {}
+
+    def rows(source: Sequence[Status], counts_idle: bool) -> coverage.Coverage:
+        seen = [_as_seen(row, model, counts_idle, hosts_rust_server) for row in source]
+        return coverage.for_model(_engine, seen, model)
+
     # Each process also reads ahead for the others, which may start late or fail without an exit code.
-    if wants_strict(_engine.setting) and is_covered:
-        ahead = _for_model(_engine.forecast(with_internal=True), model_type)
-        if anywhere := _lost(ahead) | _lost(everything) | bypassed:
-            raise RuntimeError(refusal(anywhere))
-    if bypassed:
+    if wants_strict(_engine.setting) and coverage.is_covered(model):
+        sources = _engine.forecast(with_internal=True), _engine.status(with_internal=True)
+        found = (row for source in sources for row in rows(source, counts_idle=False).rows)
+        if lost := {row.name: row.reason for row in found if row.state == "skipped"}:
+            raise RuntimeError(refusal(lost))
+    everything, foreign = rows(_engine.status(with_internal=True), counts_idle=True)
+    if bypassed := [row.name for row in everything if row.reason == _RUST]:
         logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
-    lost = _lost(everything, counts_idle=True) | bypassed
-    applied = [row.name for row in rows if row.state == "applied" and row.name not in lost]
-    logger.info(
-        "%s; %s; version %s; setting %s",
-        f"patched {', '.join(applied)}" if applied else "nothing is patched",
-        f"the {role} process of {model_type}{'' if is_covered else ', which we do not cover'}",
-        VERSION,
-        _engine.setting or "on",
-    )
+    own = [row for row in everything if role in _engine.record(row.name).roles or row.name in bypassed]
+    _log(role, model, own, foreign)
     if (
         "PROMETHEUS_MULTIPROC_DIR" in os.environ
         and load(upstream.Observing).get_observability().enable_metrics
     ):
-        _start_metrics(role, rows, lost)
+        _start_metrics(role, own)
 
 
-def _for_model(rows: list[Status], model_type: str) -> list[Status]:
-    found: dict[str, Status] = {}
+def _as_seen(row: Status, model: Model, counts_idle: bool, hosts_rust_server: bool) -> Status:
+    """A patch that is in place and bypassed counts as skipped."""
+    patch, record = _engine.applied(row.name), _engine.record(row.name)
+    if row.state in ("off", "skipped"):
+        return row
+    if (
+        hosts_rust_server
+        and "http" in record.roles
+        and not record.is_internal
+        and not row.name.endswith("_mrope")
+    ):
+        return row._replace(state="skipped", reason=_RUST)
+    reason = patch and (patch.unused or patch.foreign_hook() or (counts_idle and patch.idle))
+    if model.on_an_encoder and row.name in _engine.record("encoder_pipeline").needs:
+        reason = reason or _why_no_encoder_pipeline()
+    return row._replace(state="skipped", reason=reason) if reason else row
+
+
+def _why_no_encoder_pipeline() -> str | None:
+    if patch := _engine.applied("encoder_pipeline"):
+        return patch.unused
+    return next(row.reason for row in _engine.status(with_internal=True) if row.name == "encoder_pipeline")
+
+
+def _log(role: str, model: Model, rows: Sequence[Status], foreign: dict[str, str]) -> None:
+    by_reason = defaultdict(list)
     for row in rows:
-        record = _engine.record(row.name)
-        has_its_needs = (
-            not record.needs or found.keys() & record.needs
-        )  # they may be on for another model alone
-        if row.state != "off" and record.models.include(model_type) and has_its_needs:
-            found[row.name] = row
-    return list(found.values())
+        if row.name in foreign and not row.reason.startswith(ELSEWHERE):
+            by_reason[row.reason].append(row.name)
+    for reason, names in by_reason.items():
+        logger.info("%s does not get %s: %s.", model.type, ", ".join(names), reason)
+    applied = [row.name for row in rows if row.state == "applied"]
+    scope = "" if coverage.is_covered(model) else ", whose tower and processor we do not cover"
+    logger.info(
+        "%s; %s; version %s; setting %s",
+        f"patched {', '.join(applied)}" if applied else "nothing is patched",
+        f"the {role} process of {model.type}{scope}",
+        VERSION,
+        _engine.setting or "on",
+    )
 
 
-def _lost(rows: list[Status], counts_idle: bool = False) -> dict[str, str]:
-    """The user's patches that are skipped, or in place and bypassed, each with the reason."""
-    lost: dict[str, str] = {}
-    names = {row.name for row in rows}
-    for row in rows:  # each comes after those that it needs
-        patch, record = _engine.applied(row.name), _engine.record(row.name)
-        record = record._replace(needs=tuple(name for name in record.needs if name in names))
-        if row.state == "skipped":
-            lost[row.name] = row.reason
-        elif patch and (reason := patch.unused or patch.foreign_hook() or (counts_idle and patch.idle)):
-            lost[row.name] = reason
-        elif reason := _engine.why_stranded(record, lost):
-            lost[row.name] = reason.removesuffix(", which was skipped")
-    return {name: reason for name, reason in lost.items() if not _engine.record(name).is_internal}
-
-
-def _bypassed_by_rust(rows: list[Status]) -> dict[str, str]:
-    names = {"byte_pixels", *(patch.name for patch in (*FRONTEND_PATCHES, *FIX_PATCHES))}
-    return {row.name: _RUST for row in rows if row.name in names}
-
-
-def _start_metrics(role: str, rows: list[Status], lost: dict[str, str]) -> None:
+def _start_metrics(role: str, rows: Sequence[Status]) -> None:
     is_first = not metrics.is_started  # a process may start several engines in turn
     metrics.start()
     mode = mode_of(_engine.setting)
     mode = "exact" if mode == "on" and why_exact() else mode
     metrics.INFO.set(1, VERSION, mode, role)
     for row in rows:
-        if row.state != "pending" or row.name in lost:  # another process runs a pending one
+        if row.kind == "fix" and not row.reason.startswith(ELSEWHERE):
+            metrics.FAULTS.add(0, row.name)
+        if row.state in ("applied", "skipped"):  # another process runs a pending one
             patch = _engine.applied(row.name)
-            metrics.APPLIED.set(row.name not in lost, row.name)
+            metrics.APPLIED.set(row.state == "applied", row.name)
             metrics.FAST_CALLS.add(row.calls * is_first, row.name)
             metrics.STOCK_CALLS.add(patch.left_to_stock.total() * is_first if patch else 0, row.name)

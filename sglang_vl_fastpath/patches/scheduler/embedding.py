@@ -13,12 +13,10 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.families import TOWERS
+from sglang_vl_fastpath.patches.families import is_our_model
 from sglang_vl_fastpath.patches.scheduler import byte_input, encode_once, frame_slices, held
 from sglang_vl_fastpath.patches.scheduler.frame_slices import Request
 from sglang_vl_fastpath.patches.upstream import Encode, Item
-
-_MODELS = {family.model_class for family in TOWERS.values()}
 
 
 def chunk_rows(
@@ -79,6 +77,12 @@ def release(site: Site, req: upstream.ScheduledRequest, *args: object, **kwargs:
     return site.original(req, *args, **kwargs)
 
 
+def pause(site: Site, self: object, *args: object, **kwargs: object) -> object:
+    """Weights can change in the middle of a prefill only during a pause, which all ranks take together."""
+    held.drop_all()
+    return site.original(self, *args, **kwargs)
+
+
 def _encode(expanding: AppliedPatch | None, items: list[Item], encode: Encode, device: torch.device) -> Any:
     """One call of the tower, in the two steps that stock takes."""
     items, encode = byte_input.hidden(expanding, items, encode, device)
@@ -90,7 +94,7 @@ def _model_of(encode: Encode) -> object:
     """None for another model, a prefetcher's wrapper, or EVS, which changes the number of tokens."""
     model = getattr(encode, "__self__", None)
     is_plain = getattr(encode, "__name__", "") in ("get_image_feature", "get_video_feature")
-    is_ours = any(base.__name__ in _MODELS for base in type(model).__mro__)
+    is_ours = is_our_model(base.__name__ for base in type(model).__mro__)
     return model if is_plain and is_ours and not isinstance(model, load(upstream.Pruning).EVS) else None
 
 

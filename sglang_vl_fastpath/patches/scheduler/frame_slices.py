@@ -63,12 +63,10 @@ class _Steps(NamedTuple):
         return twin
 
 
-def why_not(patch: AppliedPatch, family: TowerFamily) -> str | None:
+def _why_not(patch: AppliedPatch, family: TowerFamily) -> str | None:
     if (steps := patch.sibling(f"{family.name}_steps")) is None:
         return f"the code of {family.tower_class} is not one that it knows"
-    if steps.traits.get("attention_spans_video"):
-        return "on this release of SGLang, the tower's attention spans a whole video"
-    return None
+    return next((why for trait, why in steps.record.idle_with.items() if steps.traits[trait]), None)
 
 
 def chosen(patch: AppliedPatch | None, encode: Encode, requests: Sequence[Request]) -> dict[int, Request]:
@@ -89,7 +87,7 @@ def chosen(patch: AppliedPatch | None, encode: Encode, requests: Sequence[Reques
         patch.step_aside("ViT graph mode is on")
         return {}
     family = next((f for f in TOWERS.values() if _is_its_tower(f, encode, tower)), None)
-    if reason := why_not(patch, family) if family else f"{type(tower).__name__} is not covered":
+    if reason := _why_not(patch, family) if family else f"{type(tower).__name__} is not covered":
         patch.step_aside(reason)
         return {}
     return {

@@ -1,13 +1,18 @@
-from sglang_vl_fastpath.patcher.records import Models, Patch
+from sglang_vl_fastpath.patcher.records import Patch
 from sglang_vl_fastpath.patches.families import (
     ALL_MODELS,
+    KNOWN_PROCESSORS,
+    KNOWN_TOWERS,
     PROCESSORS,
     QWEN2_5_VL,
     QWEN2_VL,
     QWEN3_GATHERING,
+    THREADED,
     TOWERS,
     TowerFamily,
-    together,
+    both,
+    is_our_model,
+    only,
 )
 from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, protocols
 
@@ -22,6 +27,7 @@ _PIXELS = tuple(f"{family.prefix}_pixels" for family in PROCESSORS)
 _QWEN3_GATHERING = inside(
     TOWERS["qwen3_vl"].module, *(f"{TOWERS['qwen3_vl'].model_class}.{name}" for name in QWEN3_GATHERING)
 )
+_SPANNING = "on this release of SGLang, the tower's attention spans a whole video"
 
 
 def _here(name: str) -> str:
@@ -30,6 +36,7 @@ def _here(name: str) -> str:
 
 def _steps(family: TowerFamily) -> Patch:
     """Changes nothing. It is applied if the tower is one that we know to keep its time steps apart."""
+    idle_with = {name: _SPANNING for name in family.traits if name == "attention_spans_video"}
     return Patch(
         f"{family.name}_steps",
         "exact",
@@ -37,15 +44,17 @@ def _steps(family: TowerFamily) -> Patch:
         why="A change to one family's tower must not cost the others their slices.",
         retire_when="frame_slices has gone",
         module=family.module,
-        relies_on=inside(
-            family.module, f"{family.tower_class}.forward", f"{family.model_class}.get_video_feature"
+        relies_on=(
+            f"{family.module}:{family.tower_class}.forward",
+            f"{family.definer.module}:{family.definer.model_class}.get_video_feature",
         ),
-        traits={name: () for name in family.traits if name == "attention_spans_video"},
+        traits=dict.fromkeys(idle_with, ()),
+        idle_with=idle_with,
         is_internal=True,
     )
 
 
-SCHEDULER_PATCHES = (
+_PATCHES = (
     Patch(
         "embedding",
         "exact",
@@ -57,9 +66,20 @@ SCHEDULER_PATCHES = (
             f"{_SCHEDULE}:_get_chunked_prefill_embedding": _here("embedding:chunk_rows"),
             f"{_KV_CACHE}:release_kv_cache": _here("embedding:release"),
             f"{_KV_CACHE}:Req.release_mm_inputs_on_abort": _here("embedding:release"),
+            f"{_SCHEDULER}:Scheduler.pause_generation": _here("embedding:pause"),
         },
         reads=protocols(
-            *("Schedule", "KvCache", "ScheduledRequest", "Inputs", "Item", "Items", "Kinds", "Pruning"),
+            *(
+                "Pausing",
+                "Schedule",
+                "KvCache",
+                "ScheduledRequest",
+                "Inputs",
+                "Item",
+                "Items",
+                "Kinds",
+                "Pruning",
+            ),
             *(
                 "Lending",
                 "Context",
@@ -84,7 +104,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "encode_once",
         "exact",
-        ALL_MODELS,
+        only(ALL_MODELS.text, lambda model: is_our_model(model.classes)),
         why="Stock runs the tower again for every prefill chunk of an item that its embedding cache refuses.",
         retire_when="stock keeps an item's embedding until its request has passed it",
         module=_SCHEDULER,
@@ -95,7 +115,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "frame_slices",
         "rounding",
-        ALL_MODELS,
+        KNOWN_TOWERS,
         why="Stock encodes a whole video in one call, whose memory grows with the clip.",
         retire_when="stock encodes only the frames of the chunk at hand",
         module=_SCHEDULER,
@@ -107,7 +127,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "byte_pixels",
         "rounding",  # the tower's input is stock's, but an item's hash is not
-        ALL_MODELS,
+        both(KNOWN_PROCESSORS, THREADED.why_not),
         why="Stock hashes, sends and uploads floats, which are up to eight times the size of the pixels.",
         retire_when="stock sends 8-bit patches, and normalises them on the device",
         module=_SCHEDULER,
@@ -123,11 +143,12 @@ SCHEDULER_PATCHES = (
         needs=_PIXELS,
         also_needs=(tuple(f"{f.prefix}_pipeline" for f in PROCESSORS), ("embedding",), ("launch",)),
         uses=(*_PIXELS, "embedding"),
+        roles=("http", "scheduler"),
     ),
     Patch(
         "decode_mrope",
         "exact",
-        Models("all with M-RoPE"),
+        only("all with M-RoPE", lambda model: model.has_mrope),
         why="Each decode step indexes a tensor for each request, and launches for each without media.",
         retire_when="stock keeps a batch's position offsets in one tensor",
         module=_BATCH,
@@ -141,7 +162,7 @@ SCHEDULER_PATCHES = (
     Patch(
         "pad_tokens",
         "exact",
-        Models("all that mark media with one placeholder token"),
+        only("all that mark media with one placeholder token", lambda model: model.has_media),
         why="Stock builds a Python list and then a tensor for each span of placeholders.",
         retire_when="stock writes the pad values without a Python list",
         module=_PADDING,
@@ -155,11 +176,18 @@ SCHEDULER_PATCHES = (
     Patch(
         "warm_up",
         "exact",
-        together(QWEN2_VL, QWEN2_5_VL, Models("and any tower with SGLang's compiled rotary embedding", ())),
+        only(
+            "Qwen2-VL, Qwen2.5-VL, and any tower with SGLang's compiled rotary embedding",
+            lambda model: not (QWEN2_VL.why_not(model) and QWEN2_5_VL.why_not(model)),
+        ),
         why="The warm-up image has as many patches as the tower has heads, so the next compiles again.",
         retire_when="stock warms the tower up with a size that equals none of its own",
         module=_ROTARY,
         wraps={f"{_ROTARY}:apply_rotary_pos_emb_native": _here("warm_up:rotary")},
         reads=protocols("Rotary"),
+        roles=("scheduler", "encoder"),
     ),
+)
+SCHEDULER_PATCHES = tuple(
+    patch._replace(roles=("scheduler",)) if patch.roles == ("http",) else patch for patch in _PATCHES
 )

@@ -1,5 +1,7 @@
 """Which towers our flow covers, and which of those can be captured as graphs."""
 
+import sys
+
 import torch
 
 from sglang_vl_fastpath.patcher.interfaces import load
@@ -50,13 +52,17 @@ def why_not_the_flow(kind: type[PatchedFlow], tower: upstream.Tower) -> str | No
         return "the device is not a CPU, CUDA or ROCm"
     if torch.is_autocast_enabled(device):
         return "autocast is on"
-    if {type(block) for block in tower.blocks} != {getattr(stock, kind.family.block_class)}:
+    if {type(block) for block in tower.blocks} != {
+        getattr(sys.modules[kind.family.module], kind.family.block_class)
+    }:
         return "a block is of another class"
     if reason := bypassed_by_settings(tower):
         return reason
     if has_global_hooks() or any(map(is_hooked, (*tower.blocks, *block_norms(tower)))):
         return "a block or a norm is hooked"
-    if any(callable(vars(tower).get(name)) for name in vars(type(tower)) if name != "forward"):
+    if any(
+        callable(vars(tower).get(name)) for name in (*vars(type(tower)), "rot_pos_emb") if name != "forward"
+    ):
         return "a method of the tower is hooked"
     return None
 

@@ -29,7 +29,7 @@ class PatchedFlow(TowerFlow):
 
     @classmethod
     def stock(cls) -> upstream.TowerModule:
-        return cast(upstream.TowerModule, sys.modules[cls.family.module])
+        return cast(upstream.TowerModule, sys.modules[cls.family.definer.module])
 
     @classmethod
     def style_of(cls, tower: upstream.Tower, traits: dict[str, bool]) -> Style:

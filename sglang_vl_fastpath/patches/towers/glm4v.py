@@ -1,6 +1,7 @@
-"""The tower of GLM-4.1V and GLM-4.5V."""
+"""The tower of GLM-4.1V, GLM-4.5V and GLM-4.6V."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 
@@ -8,6 +9,7 @@ from sglang_vl_fastpath.layers import add_norm
 from sglang_vl_fastpath.layers.blocks import Arguments
 from sglang_vl_fastpath.layers.flow import Kernels, Rotary
 from sglang_vl_fastpath.ops import add_pos_embed
+from sglang_vl_fastpath.ops.geometry import Interpolation
 from sglang_vl_fastpath.ops.kernel import is_dense
 from sglang_vl_fastpath.ops.layout import Layout
 from sglang_vl_fastpath.patches import upstream
@@ -19,7 +21,7 @@ from sglang_vl_fastpath.patches.towers.kernels import is_usual
 
 class Flow(PatchedFlow):
     family = TOWERS["glm4v"]
-    interpolation = "bicubic"
+    interpolation: ClassVar[Interpolation | None] = "bicubic"
 
     def __init__(self, tower: upstream.Tower, kernels: Kernels, traits: dict[str, bool]) -> None:
         super().__init__(tower, kernels, traits)

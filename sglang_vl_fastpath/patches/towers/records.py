@@ -6,7 +6,7 @@ The two opt-in patches serve all families.
 from collections.abc import Iterator
 
 from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.patches.families import ALL_MODELS, TOWERS, TowerFamily
+from sglang_vl_fastpath.patches.families import KNOWN_TOWERS, TOWERS, TowerFamily
 from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, protocols
 
 _ATTENTION = "sglang.srt.layers.attention.vision"
@@ -34,14 +34,19 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
         replaces={f"{tower}.forward": adapter("towers.adapter:forward")},
         wraps={f"{tower}.{method}": adapter("towers.adapter:built") for method in ("__init__", "_apply")},
         takes_over=(
-            f"{tower}.rot_pos_emb",
+            f"{family.definer.module}:{family.definer.tower_class}.rot_pos_emb",
             f"{block}.forward",
             f"{_ATTENTION}:prepare_vision_attention_metadata",
             *family.layout,
         ),
         relies_on=(f"{_ATTENTION}:VisionAttentionMetadata", *family.relies_on),
         reads=protocols(
-            f"Tower@{tower}", f"TowerModule@{module}", "Attention", "Environment", "Flags", *family.reads
+            f"Tower@{tower}",
+            f"TowerModule@{family.definer.module}",
+            "Attention",
+            "Environment",
+            "Flags",
+            *family.reads,
         ),
         traits=dict.fromkeys(family.traits, ()),
     )
@@ -71,12 +76,12 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
         )
 
 
-TOWER_PATCHES = (
+_PATCHES = (
     *(patch for family in TOWERS.values() for patch in _patches(family)),
     Patch(
         "triton",
         "rounding",
-        ALL_MODELS,
+        KNOWN_TOWERS,
         why="On a GPU, SGLang has no fused add-LayerNorm, and runs two towers' GELU as separate passes.",
         retire_when="SGLang ships a fused add-LayerNorm, and fuses these activations",
         module=_NORMS,
@@ -88,7 +93,7 @@ TOWER_PATCHES = (
     Patch(
         "tower_graph",
         "rounding",
-        ALL_MODELS,
+        KNOWN_TOWERS,
         why="On a GPU a small image waits for hundreds of launches, each behind Python.",
         retire_when="SGLang's ViT graphs serve any layout, and are captured at start-up",
         module=_LOADING,
@@ -101,3 +106,4 @@ TOWER_PATCHES = (
         default=False,
     ),
 )
+TOWER_PATCHES = tuple(patch._replace(roles=("scheduler", "encoder")) for patch in _PATCHES)

@@ -84,7 +84,7 @@ class TestReports(TestCase):
             cause = f"{len(short)} rows for the prompt's {len(whole)}"
             self.assert_refused(processor, cause, ids, [given | {"precomputed_embeddings": short}])
             given = {"format": "precomputed_embedding", "feature": short, **grid}
-            self.assert_refused(processor, cause if family == "qwen2_5_vl" else "rows", ids, [given])
+            self.assert_refused(processor, cause, ids, [given])
 
     def test_pixels_beside_an_embedding(self):
         with serving("qwen2_5_vl", "on") as processor:

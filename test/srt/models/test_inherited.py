@@ -52,6 +52,9 @@ class TestInheritedModels(TestCase):
         config = "transformers.models.glm4v_moe.configuration_glm4v_moe:Glm4vMoeVisionConfig"
         self.check_fast("glm4v", with_config(model("glm4v_moe:Glm4vVisionModel"), config, "glm4v"))
 
+    def test_glm_ocr_gets_the_fast_paths(self):
+        self.check_fast("glm_ocr", None)
+
     def test_qwen3_omni_gets_stock(self):
         config = "sglang.srt.configs.qwen3_omni:Qwen3OmniMoeVisionEncoderConfig"
         make = with_config(model("qwen3_omni_moe:Qwen3OmniMoeVisionEncoder"), config, "qwen3_vl")
@@ -61,7 +64,6 @@ class TestInheritedModels(TestCase):
     @parameterized.expand(
         [
             "points_v15_chat:Qwen2VisionTransformerForNavitPOINTS",
-            "glm_ocr:GlmOcrVisionModel",
             "glm5_next:Glm5NextVisionModel",
         ]
     )

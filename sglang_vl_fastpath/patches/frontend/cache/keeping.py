@@ -42,10 +42,13 @@ def visit(
 def _scope(patch: AppliedPatch, owner: upstream.Caching, request: upstream.Request) -> object:
     # An embedding request has neither.
     tenant = [getattr(request, name, None) for name in ("cache_salt", "extra_key")]
+    return [tenant, patch.setting, job.current().tables is not None, settings_of(owner)]
+
+
+def settings_of(owner: upstream.Caching) -> object:
     parts = (owner._processor.image_processor, owner._processor.video_processor)
     settings = [{k: v for k, v in vars(part).items() if not k.startswith("_")} for part in parts]
-    as_bytes = job.current().tables is not None
-    return [tenant, patch.setting, as_bytes, settings, owner.image_config, owner.video_config]
+    return [settings, owner.image_config, owner.video_config]
 
 
 def for_transport(

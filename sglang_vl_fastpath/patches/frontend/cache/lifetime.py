@@ -18,7 +18,6 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
 from sglang_vl_fastpath.patches.reporting import figures
 
 _CACHE = "fastpath_cache"  # on a processor, and so on the shallow copies that some adapters make of it
@@ -29,13 +28,16 @@ def cache_of(owner: object) -> Cache | None:
     return getattr(owner, _CACHE, None)
 
 
-def give_a_cache(patch: AppliedPatch, owner: upstream.Placement) -> None:
+def give_a_cache(patch: AppliedPatch, owner: upstream.Placement, shares: int = 1) -> None:
+    """`shares` is the number of the server's processes that each have a cache to themselves."""
     if reason := _uncovered(cast(upstream.Caching, owner)):
         patch.warn(reason)
         return
     workers = load(upstream.Context).get_serving().tokenizer_worker_num
     try:
-        caches.add(cache := Cache(Store(budget(shutil.disk_usage(SHM).total, memory_limit()), workers)))
+        caches.add(
+            cache := Cache(Store(budget(shutil.disk_usage(SHM).total, memory_limit()) // shares, workers))
+        )
         setattr(owner, _CACHE, cache)
     except OSError as error:
         patch.warn(f"{SHM} cannot be written to ({error.strerror})")
@@ -44,8 +46,8 @@ def give_a_cache(patch: AppliedPatch, owner: upstream.Placement) -> None:
 def _uncovered(owner: upstream.Caching) -> str | None:
     if sys.platform != "linux":
         return "it needs Linux"
-    if type(owner._processor).__name__ not in WHOLE_PROCESSORS or owner.precompute_hash_before_cpu_transfer:
-        return f"{type(owner._processor).__name__} is not covered"
+    if owner.precompute_hash_before_cpu_transfer:
+        return "the processor hashes its features itself"
     if load(upstream.Context).get_mm().mm_feature_transport == "cuda_vmm":
         return "features travel through cuda_vmm. Choose another --mm-feature-transport to use it"
     if load(upstream.Environment).envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():

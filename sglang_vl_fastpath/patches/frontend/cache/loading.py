@@ -101,29 +101,30 @@ async def decode_the_new(
     return loaded
 
 
-def image(site: Site, given: object, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, Any]:
-    def fetch(url: str | bytes) -> bytes:
-        is_file_url = isinstance(url, str) and url.startswith("file://")
-        return site.owner.get_image_bytes(unquote(urlparse(url).path) if is_file_url else url)
+def fetch(kind: str, loaders: Any, url: Any) -> bytes | str:
+    """An item's bytes, or the path of a video, under the permissions of SGLang's module `loaders`."""
+    if kind == "video":
+        return loaders._normalize_video_input(url)
+    is_file_url = isinstance(url, str) and url.startswith("file://")
+    return loaders.get_image_bytes(unquote(urlparse(url).path) if is_file_url else url)
 
-    loaded = _load("image", given, fetch, lambda source: site.original(source, *args, **kwargs))
+
+def image(site: Site, given: object, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, Any]:
+    loaded = _load("image", given, site.owner, lambda source: site.original(source, *args, **kwargs))
     return (loaded, None) if job.is_stand_in(loaded) else loaded
 
 
 def video(site: Site, video_file: object, *args: object, **kwargs: object) -> object:
-    fetch = site.owner._normalize_video_input
-    return _load("video", video_file, fetch, lambda source: site.original(source, *args, **kwargs))
+    return _load("video", video_file, site.owner, lambda source: site.original(source, *args, **kwargs))
 
 
-def _load(
-    kind: str, given: object, fetch: Callable[[Any], bytes | str], decode: Callable[[object], Any]
-) -> Any:
+def _load(kind: str, given: object, loaders: object, decode: Callable[[object], Any]) -> Any:
     """One item in one of the two runs, in one of SGLang's loader threads."""
     if not (plan := PLAN.get()) or not (loading := plan.loading):
         return decode(given)
     name = kind, id(given)
     if loading.to_decode is None:
-        content = fetch(_url(given))
+        content = fetch(kind, loaders, _url(given))
         if kind == "image" and isinstance(content, bytes) and is_tiny(content):
             with _paid_for(plan):
                 loading.reads.setdefault(name, Read(Source(None, content), decode(content)))

@@ -14,6 +14,7 @@ from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.frontend.grid_limit import check_total
 
 KINDS = ("image", "video")
+FEATURES = {"image": "pixel_values", "video": "pixel_values_videos"}
 Name = tuple[str, int]  # of what the loader is given: its kind, and the object's id
 
 # Tokenising this much takes about a millisecond. Each item's marks count for nothing.

@@ -14,9 +14,8 @@ from sglang_vl_fastpath.media.cache.entries import Entry, Part
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import size_of
-from sglang_vl_fastpath.patches.frontend.cache.plan import KINDS, Plan, in_force
+from sglang_vl_fastpath.patches.frontend.cache.plan import FEATURES, KINDS, Plan, in_force
 
-_FEATURES = {"image": "pixel_values", "video": "pixel_values_videos"}
 _DATA = {"image": ("image_grid_thw",), "video": ("video_grid_thw", "second_per_grid_ts")}
 
 
@@ -33,7 +32,7 @@ def process_mm_data(site: Site, self: upstream.Caching, *args: object, **options
     for kind, some in parts.items():
         if some:
             # Rows without columns, for stock to cut into items
-            result[_FEATURES[kind]] = torch.empty((sum(part.rows for part in some), 0), device="cpu")
+            result[FEATURES[kind]] = torch.empty((sum(part.rows for part in some), 0), device="cpu")
             result |= {
                 name: torch.from_numpy(np.concatenate([p.data[name] for p in some])) for name in some[0].data
             }
@@ -58,7 +57,7 @@ def _prepare_the_new(
                 _part(processor, result, kind, place, key, new[f"{kind}s"][place])
                 for place, key in enumerate(keys)
             )
-            plan.visit.found |= dict.fromkeys(keys, Entry(result[_FEATURES[kind]], tuple(parts)))
+            plan.visit.found |= dict.fromkeys(keys, Entry(result[FEATURES[kind]], tuple(parts)))
 
 
 def _part(processor: Any, result: Mapping[str, Any], kind: str, place: int, key: str, media: object) -> Part:

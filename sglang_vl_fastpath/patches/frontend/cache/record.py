@@ -1,6 +1,6 @@
 from sglang_vl_fastpath.media.cache.budget import why_off
 from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN
+from sglang_vl_fastpath.patches.families import GLM, KNOWN_PROCESSORS, PROCESSORS, QWEN, THREADED, both
 from sglang_vl_fastpath.patches.naming import (
     BASE_PROCESSOR,
     LOAD_IMAGE,
@@ -27,7 +27,7 @@ def _of_base(*names: str) -> tuple[str, ...]:
 MEDIA_CACHE = Patch(
     "media_cache",
     "exact",
-    ALL_MODELS,
+    both(KNOWN_PROCESSORS, THREADED.why_not),
     why="Stock decodes, resizes, copies and hashes all media again for every turn of a conversation.",
     retire_when="stock keeps prepared images and video by default, and sends them without a copy",
     module=MANAGER,
@@ -80,5 +80,6 @@ MEDIA_CACHE = Patch(
     needs=tuple(f"{family.prefix}_pipeline" for family in PROCESSORS),
     also_needs=(("image_loading",),),
     uses=("grid_limit",),
+    roles=("http", "encoder"),
     why_off=why_off,
 )

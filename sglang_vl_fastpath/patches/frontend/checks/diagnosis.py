@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 
 import torch
+from PIL import Image
 
 from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
 from sglang_vl_fastpath.patches.fixes.call import Call
@@ -18,6 +19,10 @@ _VIDEO_DECODERS = (
     "decord",
     "sglang.srt.utils.video_decoder",
     "sglang_vl_fastpath.media.frames",
+)
+EXPANDED = (
+    "The prompt's pad tokens are already expanded. "
+    "Send one for each image and video, or start the server with +expanded_ids."
 )
 _MOST_DETAIL = 200
 _SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
@@ -52,7 +57,9 @@ def cause_of(error: Exception, call: Call) -> str | None:
         )
     if any(module.startswith("PIL.") for module in modules):
         return f"The image cannot be decoded ({detail})."
-    return _bad_ids(call) or _not_a_file(call, detail) or _miscounted(call)
+    return _bad_ids(call) or (
+        EXPANDED if call.is_expanded else _not_a_file(call, detail) or _miscounted(call)
+    )
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -79,7 +86,8 @@ def _bad_ids(call: Call) -> str | None:
 def _not_a_file(call: Call, detail: str) -> str | None:
     for kind, some in call.media.items():
         for place, one in enumerate(some):
-            if not isinstance(getattr(one, "url", one), str | bytes):
+            readable = (str, bytes, *[Image.Image] * (kind == "image"))
+            if not isinstance(getattr(one, "url", one), readable):
                 return f"This model cannot read {kind} {place}, which is a {type(one).__name__} ({detail})."
     return None
 

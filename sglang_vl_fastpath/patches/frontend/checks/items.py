@@ -38,6 +38,8 @@ def _item_fault(call: Call, item: upstream.Item) -> str | None:
     tokens = sum(last + 1 - first for first, last in item.offsets or ())
     if item.precomputed_embeddings is not None:
         return _embedding_fault(call, item.precomputed_embeddings, tokens)
+    if item.format.name == "PRECOMPUTED_EMBEDDING" and (fault := _given_embedding_fault(call, item, tokens)):
+        return fault
     if (shape := _shape(item.feature)) is None or len(shape) != 2:
         return (
             f"Preprocessed {kind} data must be a tensor with two dimensions, and not {_name(item.feature)}."
@@ -57,6 +59,21 @@ def _item_fault(call: Call, item: upstream.Item) -> str | None:
             f"The prompt has {tokens} {kind} tokens where the {kind} makes {patches // pixels.merge_size**2}."
         )
     return None
+
+
+def _given_embedding_fault(call: Call, item: upstream.Item, tokens: int) -> str | None:
+    """SGLang hands this format to the model as if it were pixels, and only one model can tell."""
+    pixels = call.processor.image_processor
+    if (_shape(item.feature) or ())[1:] == (3 * pixels.temporal_patch_size * pixels.patch_size**2,):
+        return None  # which stock serves
+    if (fault := _embedding_fault(call, item.feature, tokens)) or (
+        item.is_image() and call.is_for("Qwen2_5_VLProcessor")
+    ):
+        return fault
+    return (
+        "This model cannot take an embedding in the format precomputed_embedding. "
+        "Send it as precomputed_embeddings, in the format processor_output."
+    )
 
 
 def _embedding_fault(call: Call, embedding: object, tokens: int) -> str | None:

@@ -1,0 +1,61 @@
+"""Finds out which classes a model really uses."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.families import PROCESSORS, TOWERS, ProcessorFamily
+from sglang_vl_fastpath.patches.model import Model
+
+_TOWER_CLASSES = {family.tower_class for family in TOWERS.values()}
+
+
+def describe(model_config: Any, owner: object) -> Model:
+    """`owner` is SGLang's processor for the model, or None in a process that has none."""
+    model_class, _ = load(upstream.Architectures).get_model_architecture(model_config)
+    return of_processor(model_config.hf_config, owner)._replace(
+        classes=tuple(base.__name__ for base in model_class.__mro__),
+        tower=next(_towers(model_class), None),
+        has_media=model_config.is_multimodal,
+        has_mrope=model_config.model_is_mrope,
+    )
+
+
+def of_processor(hf_config: Any, owner: Any) -> Model:
+    """Just what the patches of the HTTP process ask about."""
+    model = Model(hf_config.model_type, on_an_encoder=load(upstream.Context).get_disagg().encoder_only)
+    if owner is None or (family := processor_family(hf_config.architectures)) is None:
+        return model
+    whole = owner._processor
+    parts = (whole, getattr(whole, "image_processor", None), getattr(whole, "video_processor", None))
+    is_sglangs = type(owner).__name__ == family.processor_class
+    return model._replace(
+        processor=family.processor_class,
+        parts=tuple(type(part).__name__.removeprefix("ExactGpu") for part in parts),
+        has_threads=not is_sglangs or owner.supports_mm_processor_concurrency,
+    )
+
+
+def processor_family(architectures: Sequence[str]) -> ProcessorFamily | None:
+    for family in PROCESSORS:
+        if any(model.__name__ in architectures for model in pkgutil.resolve_name(family.processor).models):
+            return family
+    return None
+
+
+def _towers(model_class: type, depth: int = 2) -> Iterator[str]:
+    """Those that its constructors name, the subclass's first. Only a scheduler could build it and look."""
+    for base in model_class.__mro__:
+        if not inspect.isfunction(build := vars(base).get("__init__")):
+            continue
+        build = inspect.unwrap(build)
+        named = [*map(build.__globals__.get, build.__code__.co_names), *(build.__defaults__ or ())]
+        modules = [one for one in named if isinstance(one, type) and issubclass(one, torch.nn.Module)]
+        yield from (one.__name__ for one in modules if _TOWER_CLASSES & {b.__name__ for b in one.__mro__})
+        for inner in modules if depth > 1 else ():
+            yield from _towers(inner, depth - 1) if inner not in model_class.__mro__ else ()

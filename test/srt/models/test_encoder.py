@@ -1,0 +1,139 @@
+"""An encoder server's own preprocessor gets the checks, the fixes and the cache."""
+
+import asyncio
+import contextlib
+import functools
+from itertools import product
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from parameterized import parameterized
+from PIL import Image
+
+from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
+from sglang_vl_fastpath.patches.frontend.encoder.setup import owner_of
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.families import TOWERS
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, gif_clip, picture
+from support import TestCase
+from support.faults import clip_that_changes_resolution, serving
+from support.work import counting_work
+
+IMAGES = [data_url(encode_image(picture(320, 240, seed))) for seed in range(3)]
+CLIPS = [data_url(gif_clip(112, 84, frames), "video/gif") for frames in (12, 7)]
+
+
+@contextlib.contextmanager
+def encoder(family, setting):
+    """Yields a function that prepares items of one kind, as the server does before its tower."""
+    parts.start_ranks()
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.disaggregation.encoder import preprocessor, server  # noqa: F401
+
+    with parts.setting(setting):
+        arguments = parts.publish(family, encoder_only=True)
+        config = preprocessor.EncoderMediaProcessorConfig()
+        own = preprocessor.EncoderPreprocessor(arguments, ModelConfig.from_server_args(arguments), config)
+
+        def prepare(kind, items):
+            return dict(
+                asyncio.run(own.process_mm_items(items, preprocessor.Modality[kind.upper()])).mm_inputs
+            )
+
+        prepare.cache = cache_of(owner_of(own))
+        try:
+            yield prepare
+        finally:
+            parts.publish()
+            if prepare.cache:
+                prepare.cache.store.close()
+
+
+@functools.cache
+def faulty(name):
+    """The kind of media, and an item with the fault of that fix."""
+    clear = Image.new("RGBA", (224, 168))
+    clear.paste(picture(100, 100), (20, 20))
+    ramp = Image.fromarray(np.arange(1 << 16, dtype=np.uint16).reshape(256, 256))
+    return {
+        "clear_background": ("image", data_url(encode_image(clear, "PNG"))),
+        "deep_grey": ("image", data_url(encode_image(ramp, "PNG"))),
+        "image options": ("image", {"url": data_url(encode_image(picture(900, 700))), "max_pixels": 100000}),
+        "video options": ("video", {"url": data_url(gif_clip(224, 168, 40), "video/gif"), "max_frames": 4}),
+        "qwen3_video_size": ("video", data_url(gif_clip(1280, 720, 4), "video/gif")),
+        "video_time": ("video", data_url(gif_clip(112, 84, 5), "video/gif")),
+    }[name]
+
+
+class TestEncoder(TestCase):
+    @parameterized.expand(TOWERS[:3])
+    def test_hits_and_misses_are_stocks(self, family):
+        turns = [
+            ("image", IMAGES[:1]),
+            ("image", IMAGES[::-1] * 2),
+            ("video", CLIPS[:1]),
+            ("video", CLIPS[::-1]),
+        ]
+        with encoder(family, "off") as prepare:
+            stock = [prepare(*turn) for turn in turns]
+        with encoder(family, "on") as prepare:
+            assert_identical([prepare(*turn) for turn in turns], stock)
+            with counting_work() as work:
+                assert_identical([prepare(*turn) for turn in turns], stock)
+            self.assertEqual((work["images decoded"], work["videos opened"], prepare.cache.misses), (0, 0, 5))
+            self.assertLessEqual({"media_cache", "qwen_checks"}, parts.used())
+
+    @parameterized.expand(
+        [
+            *product(("qwen3_vl", "qwen2_vl"), ("clear_background", "deep_grey", "image options")),
+            ("qwen3_vl", "qwen3_video_size"),
+            ("qwen2_5_vl", "video options"),
+            ("qwen2_5_vl", "video_time"),
+        ]
+    )
+    def test_a_fix_gives_what_it_gives_on_any_other_server(self, family, name):
+        from sglang.srt.managers.io_struct import ImageData, VideoData
+
+        kind, item = faulty(name)
+        sent = item
+        if isinstance(item, dict):
+            options = {key: value for key, value in item.items() if key != "url"}
+            sent = (ImageData if kind == "image" else VideoData)(item["url"], preprocess_kwargs=options)
+        with serving(family, "on,+fixes") as processor:
+            [expected] = processor.prepared(**{f"{kind}s": [sent]})["items"]
+
+        def agrees(made):
+            pixels = made["pixel_values" + "_videos" * (kind == "video")].to(expected["feature"].dtype)
+            data = {key: value for key, value in expected["model_specific_data"].items() if key in made}
+            return torch.equal(pixels, expected["feature"]) and all(
+                made[key].equal(data[key]) for key in data
+            )
+
+        with encoder(family, "on") as prepare:
+            self.assertFalse(agrees(prepare(kind, [item])))
+        with encoder(family, "on,+fixes") as prepare:
+            self.assertEqual([agrees(prepare(kind, [item])) for _ in range(2)], [True, True])
+
+    def test_a_language_server_passes_on_a_requests_own_options(self):
+        parts.start_ranks()
+        from sglang.srt.disaggregation.encoder.receiver import MMReceiverBase
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
+        request = GenerateReqInput(text="", image_data=IMAGES[:1], video_data=CLIPS[:1])
+        request.images_config, request.video_config = {"max_pixels": 5000}, {"fps": 1}
+        for setting, expected in (("on", [None, None]), ("on,+fixes", [5000, 1])):
+            with parts.setting(setting):
+                image, video = MMReceiverBase._extract_url_data(SimpleNamespace(), request)
+            self.assertEqual([image.get("max_pixels"), video.get("fps")], expected)
+
+    @parameterized.expand(["qwen3_vl", "qwen2_vl"])
+    def test_bad_media_is_the_clients_fault_and_is_not_kept(self, family):
+        with encoder(family, "on") as prepare:
+            with self.assertRaisesRegex(ValueError, "video cannot be decoded"):
+                prepare("video", [data_url(clip_that_changes_resolution(), "video/mp2t")])
+            self.assertEqual(prepare.cache.store.size, 0)
+            with self.assertRaisesRegex(Exception, "hash mismatch"):
+                prepare("image", [IMAGES[0]])
+                prepare("image", [{"url": IMAGES[0], "content_hash": "sha256:" + "0" * 64}])
