@@ -91,11 +91,11 @@ def replay(releases: list[Trees], names: list[str]) -> None:
     total = 0
     for old, new in pairwise(releases):
         lost = with_dependents({patch.name: "" for patch in RECORDS if is_lost(patch, old, new)})
-        counted = [name for name in names if name in lost]
+        counted = [patch.name for patch in PATCHES if patch.name in names and patch.name in lost]
         total += len(counted)
         print(f"{old['sglang'].version} to {new['sglang'].version}: {len(counted)}", *counted)
     print(
-        f"{len(releases) - 1} upgrades would have switched off {total} patches in all, of {len(names)} each"
+        f"{len(releases) - 1} upgrades would have switched off {total} patches in all, of {len(PATCHES)} each"
     )
 
 

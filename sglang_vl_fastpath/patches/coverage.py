@@ -29,11 +29,14 @@ def for_model(engine: Engine, rows: Sequence[Status], model: Model) -> Coverage:
     """`rows` include the internal patches, and are true for some model. The result's are for this one."""
     found: dict[str, Status] = {}
     foreign: dict[str, str] = {}
+    carriers = _lost_carriers(engine, rows, model)
     for row in rows:  # each comes after those that it needs
         record = engine.record(row.name)
         if reason := _why_foreign(engine, record, model, foreign):
             foreign[row.name] = reason
             row = row._replace(state="off", reason=reason)
+        elif row.state in _WORKING and row.name in carriers:
+            row = _stranded(row, carriers[row.name], is_internal=True)
         elif row.state in _WORKING:
             for group in record.groups:
                 own = [found[name] for name in group if name not in foreign]
@@ -42,6 +45,13 @@ def for_model(engine: Engine, rows: Sequence[Status], model: Model) -> Coverage:
         found[row.name] = row
     shown = [row for row in found.values() if not engine.record(row.name).is_internal]
     return Coverage(shown, {row.name: foreign[row.name] for row in shown if row.name in foreign})
+
+
+def _lost_carriers(engine: Engine, rows: Sequence[Status], model: Model) -> dict[str, Status]:
+    """For each patch that needs another only on this kind of server, that one's row if it is skipped."""
+    needed = {"encoder_pipeline": model.on_an_encoder, "encoder_requests": model.has_encoders}
+    lost = (row for row in rows if needed.get(row.name) and row.state == "skipped")
+    return {name: row for row in lost for name in engine.record(row.name).needs}
 
 
 def _why_foreign(engine: Engine, record: Patch, model: Model, foreign: Mapping[str, str]) -> str | None:

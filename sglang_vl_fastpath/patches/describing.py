@@ -17,25 +17,31 @@ _TOWER_CLASSES = {family.tower_class for family in TOWERS.values()}
 
 def describe(model_config: Any, owner: object) -> Model:
     """`owner` is SGLang's processor for the model, or None in a process that has none."""
+    if not model_config.is_multimodal:  # whose HTTP process would otherwise never import SGLang's models
+        return Model(
+            model_config.hf_config.model_type, has_media=False, has_mrope=model_config.model_is_mrope
+        )
     model_class, _ = load(upstream.Architectures).get_model_architecture(model_config)
     return of_processor(model_config.hf_config, owner)._replace(
         classes=tuple(base.__name__ for base in model_class.__mro__),
         tower=next(_towers(model_class), None),
-        has_media=model_config.is_multimodal,
         has_mrope=model_config.model_is_mrope,
     )
 
 
 def of_processor(hf_config: Any, owner: Any) -> Model:
     """Just what the patches of the HTTP process ask about."""
-    model = Model(hf_config.model_type, on_an_encoder=load(upstream.Context).get_disagg().encoder_only)
-    if owner is None or (family := processor_family(hf_config.architectures)) is None:
+    kind = load(upstream.Context).get_disagg()
+    model = Model(hf_config.model_type, on_an_encoder=kind.encoder_only, has_encoders=kind.language_only)
+    if (family := processor_family(hf_config.architectures)) is None:
+        return model
+    model = model._replace(processor=family.processor_class)
+    if owner is None:
         return model
     whole = owner._processor
     parts = (whole, getattr(whole, "image_processor", None), getattr(whole, "video_processor", None))
     is_sglangs = type(owner).__name__ == family.processor_class
     return model._replace(
-        processor=family.processor_class,
         parts=tuple(type(part).__name__.removeprefix("ExactGpu") for part in parts),
         has_threads=not is_sglangs or owner.supports_mm_processor_concurrency,
     )

@@ -87,7 +87,7 @@ def _why_no_tower(model: Model) -> str | None:
 
 
 def _why_not_whole(model: Model) -> str | None:
-    if model.processor is None or model.whole in WHOLE_PROCESSORS:
+    if model.processor is None or model.whole in (*WHOLE_PROCESSORS, None):
         return None if model.processor else f"{ELSEWHERE}{_ALL}"
     return f"its processor, {model.whole}, is not one that we know"
 

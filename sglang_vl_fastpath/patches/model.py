@@ -12,11 +12,12 @@ class Model(NamedTuple):
     classes: tuple[str, ...] = ()  # SGLang's model, and then its bases
     tower: str | None = None  # if it is one of our families' towers, or derives from one
     processor: str | None = None  # SGLang's, if it is one of our families'
-    parts: tuple[str, ...] = ()  # transformers' whole processor, and then those for images and for videos
+    parts: tuple[str, ...] = ()  # transformers' whole, image and video processors, if they are known
     has_threads: bool = True  # whether SGLang lets the processor run off the event loop
     has_media: bool = True
     has_mrope: bool = True
     on_an_encoder: bool = False  # a server that has no language model
+    has_encoders: bool = False  # a server that sends its media to those
 
     @property
     def whole(self) -> str | None:

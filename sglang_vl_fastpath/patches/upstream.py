@@ -64,6 +64,11 @@ class Encoder(Protocol):
     encoder_only: bool
 
 
+@used_in(f"{_SRT}.managers.tokenizer_manager")
+class Language(Protocol):
+    language_only: bool
+
+
 @defined_in(f"{_SRT}.runtime_context")
 class Context(Protocol):
     def get_exec(self) -> Any: ...

@@ -45,7 +45,10 @@ class TestSettings(unittest.TestCase):
             ("off,+cu_seqlens", set()),
             ("off,+glm_pixels", {"processor_setup"}),
             ("off,+glm_media", {"processor_setup", "glm_pipeline"}),
-            ("off,+qwen_checks", {"processor_setup", "image_loading", "qwen_pipeline", "qwen_corrections"}),
+            (
+                "off,+qwen_checks",
+                {"processor_setup", "image_loading", "qwen_pipeline", "qwen_corrections", "encoder_pipeline"},
+            ),
         ]
     )
     def test_shared_wrappers_are_in_place_only_for_a_stage_that_is_on(self, setting, expected):

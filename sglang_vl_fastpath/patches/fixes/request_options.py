@@ -78,7 +78,7 @@ def pass_to_each_prompt(site: Site, self: upstream.Request, i: int) -> object:
 def pass_to_an_encoder(site: Site, self: object, request_obj: upstream.Request) -> object:
     """An encoder server gets only each item's own options."""
     entries = site.original(self, request_obj)
-    for kind in _KEYS:
+    for kind in () if site.patch.idle else _KEYS:
         some = [entry for entry in entries if entry["modality"].name.lower() == kind]
         for place, entry in enumerate(some):
             for key, value in _for_all(request_obj, kind).items():

@@ -144,7 +144,9 @@ def _pixels(family: ProcessorFamily) -> Patch:
     casting = (f"{BASE_PROCESSOR}._call_processor", *(f"{processor}.{caller}" for caller in callers[1:]))
 
     def why_not(model: Model) -> str | None:
-        is_known = any(kind.partition(":")[2] in model.parts for kind in (*images, *videos))
+        is_known = not model.parts or any(
+            kind.partition(":")[2] in model.parts for kind in (*images, *videos)
+        )
         return None if is_known else f"the parts of its processor, {model.whole}, are not ones that we know"
 
     return Patch(

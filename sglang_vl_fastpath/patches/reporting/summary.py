@@ -1,13 +1,14 @@
 """Runs when a process has started, and knows the model that it serves."""
 
-import multiprocessing
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from sglang_vl_fastpath.patcher import metrics
+from sglang_vl_fastpath.patcher import children, metrics
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.log import logger
@@ -23,6 +24,7 @@ from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
 from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
 from sglang_vl_fastpath.patches.scheduler import encode_once
 
+_REFUSAL = "refusal"  # the file in which a worker tells its launcher why it would not start
 _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
 
 
@@ -33,7 +35,8 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
         _report(role, model, getattr(self, "rust_server", None) is not None)
     except Exception as error:
         if wants_strict(_engine.setting):
-            _stop_the_launcher(role, error)
+            if note := children.notes().get(_REFUSAL):
+                Path(str(note)).write_text(str(error))
             raise
         logger.warning("this process may lack its summary and its metrics: %r. Please report this.", error)
 
@@ -47,12 +50,19 @@ def _processor_of(server: Any) -> object:
     return known.get("mm_processor") or known.get("_mm_processor") or owner_of(known.get("preprocessor"))
 
 
-def _stop_the_launcher(role: str, error: Exception) -> None:
-    """If a tokenizer worker merely failed, its launcher would exit with 0."""
-    launcher = multiprocessing.parent_process()
-    if role == "http" and launcher and load(upstream.Context).get_serving().tokenizer_worker_num > 1:
-        logger.error("%s", error)
-        load(upstream.Stopping).kill_process_tree(launcher.pid, skip_pid=os.getpid(), wait_timeout=None)
+def launcher(site: Site, server_args: Any, *args: object, **kwargs: object) -> object:
+    """If a tokenizer worker fails to start, SGLang stops the others and returns as if all were well."""
+    if not wants_strict(_engine.setting) or (server_args.tokenizer_worker_num or 1) == 1:
+        return site.original(server_args, *args, **kwargs)
+    with tempfile.NamedTemporaryFile("r", prefix="sglang_vl_fastpath-") as note:
+        children.notes()[_REFUSAL] = note.name
+        try:
+            result = site.original(server_args, *args, **kwargs)
+        finally:
+            del children.notes()[_REFUSAL]
+        if refused := note.read():
+            raise SystemExit(refused)
+    return result
 
 
 def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
@@ -60,7 +70,7 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
         encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
 
     def rows(source: Sequence[Status], counts_idle: bool) -> coverage.Coverage:
-        seen = [_as_seen(row, model, counts_idle, hosts_rust_server) for row in source]
+        seen = [_as_seen(row, counts_idle, hosts_rust_server) for row in source]
         return coverage.for_model(_engine, seen, model)
 
     # Each process also reads ahead for the others, which may start late or fail without an exit code.
@@ -70,6 +80,8 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
         if lost := {row.name: row.reason for row in found if row.state == "skipped"}:
             raise RuntimeError(refusal(lost))
     everything, foreign = rows(_engine.status(with_internal=True), counts_idle=True)
+    if carrier := _engine.applied("encoder_requests"):  # whose own code cannot see the model
+        carrier.idle = foreign.get("request_options")
     if bypassed := [row.name for row in everything if row.reason == _RUST]:
         logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
     own = [row for row in everything if role in _engine.record(row.name).roles or row.name in bypassed]
@@ -81,7 +93,7 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
         _start_metrics(role, own)
 
 
-def _as_seen(row: Status, model: Model, counts_idle: bool, hosts_rust_server: bool) -> Status:
+def _as_seen(row: Status, counts_idle: bool, hosts_rust_server: bool) -> Status:
     """A patch that is in place and bypassed counts as skipped."""
     patch, record = _engine.applied(row.name), _engine.record(row.name)
     if row.state in ("off", "skipped"):
@@ -94,15 +106,7 @@ def _as_seen(row: Status, model: Model, counts_idle: bool, hosts_rust_server: bo
     ):
         return row._replace(state="skipped", reason=_RUST)
     reason = patch and (patch.unused or patch.foreign_hook() or (counts_idle and patch.idle))
-    if model.on_an_encoder and row.name in _engine.record("encoder_pipeline").needs:
-        reason = reason or _why_no_encoder_pipeline()
     return row._replace(state="skipped", reason=reason) if reason else row
-
-
-def _why_no_encoder_pipeline() -> str | None:
-    if patch := _engine.applied("encoder_pipeline"):
-        return patch.unused
-    return next(row.reason for row in _engine.status(with_internal=True) if row.name == "encoder_pipeline")
 
 
 def _log(role: str, model: Model, rows: Sequence[Status], foreign: dict[str, str]) -> None:

@@ -104,6 +104,18 @@ class TestCoverage(TestCase):
         self.assertIn("OtherProcessor", reasons["deep_grey"])
         self.assertLessEqual({"glm4v_layout", "glm_media"}, patches)
 
+    @parameterized.expand([("encoder_pipeline", "on_an_encoder"), ("encoder_requests", "has_encoders")])
+    def test_a_fix_that_cannot_reach_an_encoder_is_skipped_there_alone(self, carrier, kind):
+        with parts.setting("on,+fixes"):
+            rows = patching.forecast(with_internal=True)
+        rows = [
+            row._replace(state="skipped", reason="it differs") if row.name == carrier else row for row in rows
+        ]
+        for is_of_the_kind, expected in ((False, ("applies", "")), (True, ("skipped", "it differs"))):
+            model = KNOWN["Qwen3-VL"]._replace(parts=(), **{kind: is_of_the_kind})
+            found = {row.name: row[1:3] for row in coverage.for_model(patching, rows, model).rows}
+            self.assertEqual(found["request_options"], expected)
+
     def test_a_model_without_media_gets_nothing(self):
         model = Model("llama", ("LlamaForCausalLM",), has_media=False, has_mrope=False)
         self.assertEqual((gets(model)[0], coverage.is_covered(model)), (set(), False))
