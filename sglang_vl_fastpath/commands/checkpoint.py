@@ -12,6 +12,7 @@ from sglang_vl_fastpath.patches import describing
 from sglang_vl_fastpath.patches.model import Model
 from sglang_vl_fastpath.testing.environment import has_gpu
 
+_NATIVE = ("--model-impl", "sglang")  # `auto` chooses the same for our models, after importing all others
 _ON_A_CPU = ("--device", "cpu", "--disable-radix-cache")  # Qwen3.5's prefix cache needs a GPU
 
 
@@ -29,12 +30,15 @@ def resolve(flags: Sequence[str]) -> Resolved:
 
     logging.getLogger("sglang").setLevel(logging.ERROR)
     try:
-        arguments = prepare_server_args([*(() if has_gpu() else _ON_A_CPU), *flags, "--log-level", "error"])
+        arguments = prepare_server_args(
+            [*_NATIVE, *(() if has_gpu() else _ON_A_CPU), *flags, "--log-level", "error"]
+        )
         runtime_context.publish(arguments, role="tokenizer")
         config = ModelConfig.from_server_args(arguments)
-        return Resolved(
-            arguments, config, describing.describe(config, _processor(arguments, config.hf_config))
-        )
+        owner = _processor(arguments, config.hf_config)
+        if owner is None and not any(flag.startswith(_NATIVE[0]) for flag in flags):
+            config.model_impl = "auto"  # transformers may serve a model that is not ours
+        return Resolved(arguments, config, describing.describe(config, owner))
     except (AssertionError, OSError, RuntimeError, ValueError) as error:
         print(f"SGLang cannot use these flags here: {error}", file=sys.stderr)
         raise SystemExit(2) from error

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import PROCESSORS, TOWERS, ProcessorFamily
 from sglang_vl_fastpath.patches.model import Model
 
+_REGISTRY = "sglang.srt.models.registry"
 _TOWER_CLASSES = {family.tower_class for family in TOWERS.values()}
 
 
@@ -21,7 +23,7 @@ def describe(model_config: Any, owner: object) -> Model:
         return Model(
             model_config.hf_config.model_type, has_media=False, has_mrope=model_config.model_is_mrope
         )
-    model_class, _ = load(upstream.Architectures).get_model_architecture(model_config)
+    model_class = _model_class(model_config)
     return of_processor(model_config.hf_config, owner)._replace(
         classes=tuple(base.__name__ for base in model_class.__mro__),
         tower=next(_towers(model_class), None),
@@ -52,6 +54,18 @@ def processor_family(architectures: Sequence[str]) -> ProcessorFamily | None:
         if any(model.__name__ in architectures for model in pkgutil.resolve_name(family.processor).models):
             return family
     return None
+
+
+def _model_class(model_config: Any) -> type:
+    """SGLang's registry imports every model that there is, so it is not loaded just for one of ours."""
+    names = model_config.hf_config.architectures
+    if (
+        _REGISTRY not in sys.modules
+        and model_config.model_impl != "transformers"
+        and (family := processor_family(names))
+    ):
+        return next(one for one in pkgutil.resolve_name(family.processor).models if one.__name__ in names)
+    return load(upstream.Architectures).get_model_architecture(model_config)[0]
 
 
 def _towers(model_class: type, depth: int = 2) -> Iterator[str]:
