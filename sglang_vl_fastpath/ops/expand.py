@@ -41,4 +41,5 @@ def _look_up(patches: Sequence[torch.Tensor], table: torch.Tensor, repeats: int)
 
 @functools.cache
 def _channel_starts(device: torch.device) -> torch.Tensor:
-    return torch.arange(0, 3 * 256, 256, dtype=torch.int32, device=device).view(3, 1, 1)
+    starts = torch.tensor([0, 256, 512], dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return starts.to(device, non_blocking=True).view(3, 1, 1)

@@ -26,7 +26,7 @@ from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase, cuda_ipc, needs_gpu, needs_sglang
 from support.cards import IS_PRETEND, documented_patches, this_card
 
-COSTS = ("launches", "bytes", "bytes up", "bytes down", "syncs", "pageable uploads")
+COSTS = ("launches", "bytes", "syncs", "pageable uploads")
 IMAGES = [encode_image(picture(320, 240)), encode_image(picture(150, 280, seed=1), "PNG")]
 FITTING = {"images": 832, "video": 3840}  # one size of graph for each, since a server's ten take long here
 

@@ -15,7 +15,8 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, join_clips, mp4_clip, picture
 
-_UNCACHED = "on,-media_cache"  # these cases send the same media in every round
+# These cases send the same media in every round, and compare values and hashes with stock's.
+_UNCACHED = "on,-media_cache,-byte_pixels"
 
 
 def _pixels_patch(family: str) -> str:

@@ -122,7 +122,11 @@ def fallback_positions(fixed: Fixed) -> None:
 def _run(check: Callable[[Fixed], None], patched: Patched) -> None:
     @contextlib.contextmanager
     def fixed(family: str, **options: Any) -> Iterator[parts.Processor]:
-        with patched(fix=check.__name__), contextlib.closing(parts.Processor(family, **options)) as processor:
+        # Without bytes, so that hashes too can be compared with those of a sound request in stock.
+        with (
+            patched("-byte_pixels", fix=check.__name__),
+            contextlib.closing(parts.Processor(family, **options)) as processor,
+        ):
             if check.__name__ not in {
                 row.name for row in sglang_vl_fastpath.status() if row.state == "applied"
             }:
