@@ -87,10 +87,11 @@ def expected_patches(family, setting="on"):
     http |= {"qwen3_image_mrope"} if tower == "qwen3_vl" else set()
     if setting != "on":
         return http, {f"{tower}_layout"}
+    is_one_chunk = family == "glm4v"  # its clip is short. `test_relatives.py` has smaller chunks
     spans_frames = tower == "qwen2_5_vl" and importlib.metadata.version("sglang").startswith("0.")
     return http | {"byte_pixels"}, tower_patches(tower) | {
         "byte_pixels",
-        *["frame_slices"] * (not spans_frames),
+        *["frame_slices"] * (not spans_frames and not is_one_chunk),
     }
 
 
