@@ -133,7 +133,14 @@ class TestWaysToStart(ServerTestCase):
         with server_for(FAMILY, None, *flags, env=TWO_CORES, command=IMPORT_FIRST) as patched:
             self.assert_agree(ask_all(patched, FAMILY), stock, "on")
             towers = [names for names in patched.patches("using").values() if "qwen3_vl_layout" in names]
-            expected = {"qwen3_vl_layout", "qwen3_vl_norm", "encode_once", "decode_mrope"}
+            expected = {
+                "qwen3_vl_layout",
+                "qwen3_vl_norm",
+                "encode_once",
+                "byte_pixels",
+                "frame_slices",
+                "decode_mrope",
+            }
             self.assertEqual([names - {"pad_tokens"} for names in towers], [expected] * 2)
             self.assertIn("the position table is sharded", patched.log())
 

@@ -14,9 +14,8 @@ TESTS = Path(__file__).parents[2]
 class TestCards(unittest.TestCase):
     def check(self, card, *more):
         arguments = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
-        done = run_python(
-            *arguments, TESTS / "gpu", "--ignore", TESTS / "gpu/test_servers.py", *more, env=pretending(card)
-        )
+        chosen = [TESTS / "gpu", "--ignore", TESTS / "gpu/test_servers.py", *more]
+        done = run_python(*arguments, *chosen, env=pretending(card), timeout=1500)
         self.assertEqual(done.returncode, 0, done.stdout[-6000:] + done.stderr[-2000:])
         self.assertRegex(done.stdout, r"\n\d+ passed(?!.*skipped)")
 
