@@ -18,7 +18,8 @@ CHUNK, HEIGHT, WIDTH = 8192, 40, 72  # an H100's chunk, and about the image patc
 
 def video(family, seconds, as_bytes):
     """At two frames a second, which is one time step."""
-    from sglang.srt.managers.mm_utils import Modality, MultimodalDataItem
+    from sglang.srt.managers.mm_schedule import MultimodalDataItem
+    from sglang.srt.managers.mm_utils import Modality
 
     data = {"video_grid_thw": torch.tensor([[seconds, HEIGHT, WIDTH]])}
     if as_bytes:
