@@ -62,6 +62,8 @@ class Patch(NamedTuple):
     default: bool = True
     # It only holds wrappers that other patches share. No setting names it: it is on while one of those is.
     is_internal: bool = False
+    # The patches that it takes to a further place. A server that has that place loses them with it.
+    carries: tuple[str, ...] = ()
     # Gives a reason, if a setting of its own turns it off. Raises ValueError if that setting is wrong.
     why_off: Callable[[], str | None] | None = None
     # It changes nothing in the calls that it wraps, and so may go around others' hooks.

@@ -1,15 +1,20 @@
-"""What SGLang's loader makes of an image or a video."""
+"""What SGLang's loader is given, and what it makes of an image or a video."""
 
+import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode
 
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
 
 Prepared = tuple[torch.Tensor, object]  # a video's frames, and their metadata
+FrameList = list | tuple | np.ndarray | torch.Tensor  # which the loader passes on as it is
 
 
 class Recipe(NamedTuple):
@@ -25,3 +30,28 @@ def is_reader(video: object) -> TypeGuard[upstream.Reader]:
 
 def size_of(image: Any) -> tuple[int, ...]:
     return tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else (image.height, image.width)
+
+
+def url_of(given: object) -> object:
+    """An item without its options."""
+    return (
+        given.get("url", given.get("image", given))
+        if isinstance(given, dict)
+        else getattr(given, "url", given)
+    )
+
+
+def with_url(given: Any, url: object) -> object:
+    if dataclasses.is_dataclass(given) and not isinstance(given, type):
+        return dataclasses.replace(given, url=url)
+    return given | {"url": url} if isinstance(given, dict) else url
+
+
+def has_packets(fix: AppliedPatch | None) -> bool:
+    """Whether SGLang's decoder lets us read a clip packet by packet. If not, `fix` says so."""
+    is_torchcodec = load(upstream.Decoding)._BACKEND == "torchcodec"
+    if is_torchcodec and hasattr(importlib.import_module("torchcodec.decoders"), "Demuxer"):
+        return True
+    if fix:
+        fix.step_aside("it needs torchcodec with a Demuxer, as in 0.17, and FFmpeg's libraries")
+    return False

@@ -38,9 +38,8 @@ def of_processor(hf_config: Any, owner: Any) -> Model:
     if (family := processor_family(hf_config.architectures)) is None:
         return model
     model = model._replace(processor=family.processor_class)
-    if owner is None:
+    if (whole := getattr(owner, "_processor", None)) is None:  # a token-space processor has none
         return model
-    whole = owner._processor
     parts = (whole, getattr(whole, "image_processor", None), getattr(whole, "video_processor", None))
     is_sglangs = type(owner).__name__ == family.processor_class
     return model._replace(

@@ -128,12 +128,13 @@ QWEN = ProcessorFamily(
         "transformers.models.qwen2_vl.video_processing_qwen2_vl:Qwen2VLVideoProcessor",
         "transformers.models.qwen3_vl.video_processing_qwen3_vl:Qwen3VLVideoProcessor",
     ),
-    video_wraps={f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.pipeline:decode_video")},
+    video_wraps={f"{_QWEN_MODULE}:preprocess_video": adapter("frontend.pipeline:decode_qwen_video")},
     video_reads=("QwenVideo",),
     has_image_cache=True,
     marks=dict.fromkeys(("image", "video"), ("<|vision_start|>", "<|vision_end|>")),
     check_wraps={
         f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch": adapter("fixes.identities:of_images"),
+        f"{_QWEN_MODULE}:QwenVLImageProcessor._artifact_key": adapter("fixes.image_limits:note_the_key"),
         f"{_QWEN_MODULE}:smart_resize": adapter("fixes.thin_videos:smart_resize"),
         f"{_QWEN_MODULE}:QwenVLImageProcessor.legacy_load_mm_data": adapter(
             "fixes.image_tag:load_despite_the_tag"
@@ -159,12 +160,12 @@ GLM = ProcessorFamily(
         "transformers.models.glm4v.video_processing_glm4v:Glm4vVideoProcessor",
         "transformers.models.glm46v.video_processing_glm46v:Glm46VVideoProcessor",
     ),
-    video_wraps={},
-    check_wraps={
-        "sglang.srt.multimodal.processors.glm4v:_resize_frames_to_max_tokens": adapter(
-            "fixes.request_options:cap_glm_frames"
+    video_wraps={
+        "sglang.srt.multimodal.processors.glm4v:glm_sample_and_decode_sync": adapter(
+            "frontend.pipeline:decode_glm_video"
         )
     },
+    video_reads=("GlmVideo",),
     check_reads=("GlmFrames",),
     marks={kind: (f"<|begin_of_{kind}|>", f"<|end_of_{kind}|>") for kind in ("image", "video")},
 )

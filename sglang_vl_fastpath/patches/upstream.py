@@ -286,6 +286,13 @@ class QwenVideo(Protocol):
     async def preprocess_video(self, vr: Reader, *args: object, **kwargs: object) -> object: ...
 
 
+@defined_in(f"{_SRT}.multimodal.processors.glm4v")
+class GlmVideo(Protocol):
+    def glm_sample_and_decode_sync(
+        self, vr: Reader, video_config: object = None, video_processor: object = None
+    ) -> object: ...
+
+
 @defined_in(_READER)
 class Decoding(Protocol):
     VideoDecoderWrapper: type
@@ -299,6 +306,7 @@ class Reader(Protocol):
     _tc_kwargs: dict[str, str]
     _num_decode_threads: int
     avg_fps: float
+    frame_shape: tuple[int, int]
     get_frames_as_tensor: Callable[[list[int]], torch.Tensor]
 
     def __len__(self) -> int: ...
@@ -401,6 +409,7 @@ class Preprocessor(Protocol):
     preproc_executor: Any
     _model_preprocessor: object
 
+    def _load_single_item(self, data: object, modality: object) -> Any: ...
     async def _process_image_items(self, mm_items: object, *args: object) -> Any: ...
     async def _process_video_items(self, mm_items: object, *args: object) -> Any: ...
     async def _flatten_and_load_images(self, mm_items: object) -> Any: ...
@@ -441,16 +450,30 @@ class ImageLoader(Protocol):
 @defined_in()
 class ArtifactMaker(Protocol):
     def prepare_artifact_batch(self, entries: list[Any], *args: object) -> list[Artifact]: ...
+    def _artifact_key(self, content_digest: str, source: object) -> str: ...
 
 
 @defined_in(f"{_SRT}.multimodal.processors.qwen_vl")
 class QwenSizes(Protocol):
     smart_resize: Callable[..., tuple[int, int]]
+    smart_nframes: Callable[..., int]
 
 
 @defined_in(f"{_SRT}.multimodal.processors.glm4v")
 class GlmFrames(Protocol):
-    def _resize_frames_to_max_tokens(self, frames: torch.Tensor, max_tokens_per_frame: int) -> object: ...
+    def _hf_sample_frame_indices(
+        self, video_processor: object, total_frames: int, fps: float, duration: float, video_config: object
+    ) -> list[int] | None: ...
+    def glm_sample_frame_indices(
+        self, total_frames: int, fps: float, duration: float, *, target_fps: object, max_frame_count: object
+    ) -> list[int]: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat")
+class Chat(Protocol):
+    tokenizer_manager: object
+
+    def _convert_to_internal_request(self, request: object, raw_request: object = None) -> object: ...
 
 
 @defined_in(f"{_SRT}.managers.io_struct")

@@ -86,9 +86,13 @@ def _write_plugin(folder: Path, source: str, name: str, group: str) -> Path:
 
 
 def _link_ffmpeg(folder: Path) -> Path | None:
-    """Link the FFmpeg libraries in PyAV's wheel under the plain names that torchcodec looks for."""
+    """Link the FFmpeg libraries in PyAV's wheel under the plain names that torchcodec looks for.
+
+    A system's own FFmpeg comes first, unless FASTPATH_FFMPEG is `pyav`.
+    """
     av = importlib.util.find_spec("av")
-    if ctypes.util.find_library("avcodec") or av is None or av.origin is None:
+    uses_the_systems = ctypes.util.find_library("avcodec") and os.environ.get("FASTPATH_FFMPEG") != "pyav"
+    if uses_the_systems or av is None or av.origin is None:
         return None
     folder.mkdir(parents=True, exist_ok=True)
     for library in Path(av.origin).parent.with_name("av.libs").glob("*.so*"):

@@ -1,6 +1,7 @@
 """Bad input and the fixes on a real server, by every route that takes media."""
 
 import random
+from itertools import product
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
@@ -25,6 +26,11 @@ def chat(text, kind, url, **fields):
     return {"model": "default", "messages": [{"role": "user", "content": content}], "max_tokens": 1, **fields}
 
 
+def tokens(server, body):
+    reply = server.post("/v1/chat/completions", body)
+    return reply.json()["usage"]["prompt_tokens"] if reply.ok else reply.status_code
+
+
 def by_route(text, image):
     one_token = {"sampling_params": {"max_new_tokens": 1}}
     routes = {
@@ -46,6 +52,7 @@ class TestBadInput(ServerTestCase):
             expected = ask(plain, good)
             self.check_reports(plain)
             self.check_fixes(plain, fixed)
+            self.check_options_of_parts(plain, fixed)
             for server in (plain, fixed):
                 self.check_random_requests(server)
                 server.post("/flush_cache?timeout=60").raise_for_status()
@@ -73,10 +80,6 @@ class TestBadInput(ServerTestCase):
         self.assert_refused(server.post("/generate", body, 60), "cannot be decoded")
 
     def check_fixes(self, plain, fixed):
-        def tokens(server, body):
-            reply = server.post("/v1/chat/completions", body)
-            return reply.json()["usage"]["prompt_tokens"] if reply.ok else reply.status_code
-
         clip = data_url(mp4_clip(96, 64, 40, fps=10), "video/mp4")
         tagged = chat("<image>", "video", clip)
         self.assertEqual(tokens(plain, tagged), 400)
@@ -94,6 +97,30 @@ class TestBadInput(ServerTestCase):
         several["sampling_params"]["n"] = 2
         sizes = [one["meta_info"]["prompt_tokens"] for one in fixed.post("/generate", several).json()]
         self.assertEqual(sizes, [len(FAMILY.prompt()) + 2 + 16 * 22 // 4] * 2)
+
+    def check_options_of_parts(self, plain, fixed):
+        def with_options(body, place, options):
+            part = body["messages"][0]["content"][0]
+            (part if place == "beside" else part[part["type"]]).update(options)
+            return body
+
+        urls = {"image": data_url(IMAGE), "video": data_url(mp4_clip(320, 240, 40, fps=10), "video/mp4")}
+        asked = [("image", {"max_pixels": 100000}), ("video", {"fps": 1}), ("video", {"nframes": 2})]
+        for (kind, options), place in product(asked, ("beside", "inside")):
+            with self.subTest((options, place)):
+                body = with_options(chat("?", kind, urls[kind]), place, options)
+                expected = tokens(fixed, chat("?", kind, urls[kind], mm_processor_kwargs=options))
+                self.assertEqual(tokens(fixed, body), expected)
+                self.assertLess(expected, tokens(plain, body))
+        self.assertEqual(plain.log().count("+request_options or +fixes"), 1)
+
+        # One image twice, of which the second has a limit, in a request for two samples
+        twice = chat("?", "image", urls["image"], n=2)
+        content = twice["messages"][0]["content"]
+        content.insert(1, content[0] | {"max_pixels": 100000})
+        self.assertEqual(tokens(plain, twice) - tokens(fixed, twice), (30 * 40 - 16 * 22) // 4)
+        refused = with_options(chat("?", "video", urls["video"]), "beside", {"video_start": 1})
+        self.assert_refused(fixed.post("/v1/chat/completions", refused), "video_start")
 
     def check_random_requests(self, server):
         rng, small = random.Random(0), encode_image(picture(64, 64))

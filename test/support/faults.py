@@ -36,6 +36,28 @@ def intra_refresh_clip():
     return _h264(320, 240, 200, "mp4", **{"x264-params": "intra-refresh=1:keyint=30"})
 
 
+@functools.cache
+def numbered_clip(frames, format="mp4", b_frames=0, codec="libx264", ticks=None, skip=0):
+    """Ten frames a second, or one at each of `ticks` tenths. A frame is one grey, which tells its number.
+
+    The first `skip` packets are left out, as in a recording that starts anywhere.
+    """
+    file, packets = io.BytesIO(), []
+    options = {"g": "20", "bf": str(b_frames), "sc_threshold": "0" if codec == "libx264" else "1000000000"}
+    options |= {"crf": "10", "x264-params": "b-adapt=0"} if codec == "libx264" else {"qmin": "1", "qmax": "2"}
+    with av.open(file, "w", format=format) as container:
+        stream = container.add_stream(codec, rate=10, options=options)
+        stream.width, stream.height, stream.pix_fmt = 160, 120, "yuv420p"
+        for number in range(frames):
+            planes = np.full((180, 160), 128, np.uint8)
+            planes[:120] = 16 + 2 * number
+            frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+            frame.pts = ticks[number] if ticks else number
+            packets += stream.encode(frame)
+        container.mux([*packets, *stream.encode()][skip:])
+    return file.getvalue()
+
+
 @contextlib.contextmanager
 def serving(family, setting, **options):
     parts.start_ranks()

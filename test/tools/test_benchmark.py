@@ -328,6 +328,22 @@ class TestCommands(unittest.TestCase):
         (file := self.folder / "later.json").write_text('{"format_version": 99}')
         self.assertRaisesRegex(ValueError, "format version 99", Results.load, file)
 
+    @parameterized.expand(
+        [
+            ("null", "valid number"),
+            ('"fast"', "valid number"),
+            ("NaN", "finite"),
+            ("1e999", "finite"),
+            ("[", "line"),
+        ]
+    )
+    def test_a_bad_sample_is_one_line_that_names_the_file(self, sample, cause):
+        stored = json.loads(STORED.read_text())
+        stored["rows"][1]["samples"]["stock"][0] = "here"
+        file = Path(self.enterContext(tempfile.TemporaryDirectory()), "bad.json")
+        file.write_text(json.dumps(stored).replace('"here"', sample))
+        self.assertRaisesRegex(ValueError, rf"\A{file} [^\n]*{cause}[^\n]*\Z", Results.load, file)
+
     def test_arguments(self):
         def parse(*words):
             with mock.patch.object(sys, "argv", ["benchmark.py", "serve", *map(str, words)]):

@@ -55,7 +55,7 @@ def _describe_difference(row: Row) -> str:
 def render(results: Results, markdown: bool = False) -> str:
     style = "github" if markdown else "simple"
     hardware = results.hardware
-    machine = f"{hardware['cpu']}, {hardware['cores']} cores, {hardware['gpu'] or 'no GPU'}"
+    machine = f"{hardware.get('cpu')}, {hardware.get('cores')} cores, {hardware.get('gpu') or 'no GPU'}"
     sections = [f"{machine}; {', '.join(f'{name} {version}' for name, version in results.packages.items())}"]
     for name in dict.fromkeys(row.name for row in results.rows):
         rows = [row for row in results.rows if row.name == name]
@@ -121,5 +121,5 @@ def chart(results: Results, file: Path) -> None:
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_title(f"{results.hardware['cpu']}, {results.hardware['gpu'] or 'no GPU'}", fontsize=10)
+    axes.set_title(f"{results.hardware.get('cpu')}, {results.hardware.get('gpu') or 'no GPU'}", fontsize=10)
     figure.savefig(file, dpi=110)

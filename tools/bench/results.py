@@ -9,16 +9,20 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field, TypeAdapter, ValidationError
 from scipy import stats
 
 FORMAT_VERSION = 1
 CONFIDENCE = 0.99  # a report has dozens of rows; at 95% some would differ by chance alone
 NOISE_FLOOR = 1.02  # two boots of one server differ by this much, and repeating rounds does not reveal it
 _PACKAGES = ("sglang-vl-fastpath", "sglang", "torch", "transformers", "numpy", "numba", "triton")
+
+# What a stored file must hold
+Samples = Annotated[list[Annotated[float, Field(strict=True, allow_inf_nan=False)]], Field(min_length=1)]
 
 
 class Ratio(NamedTuple):
@@ -43,7 +47,7 @@ class Row:
     case: str
     metric: str
     unit: str
-    samples: dict[str, list[float]]  # for each side, one value a round
+    samples: dict[str, Samples]  # for each side, one value a round
     higher_is_better: bool = False
 
     def ratio(self) -> Ratio | None:
@@ -114,17 +118,21 @@ class Results:
 
     @classmethod
     def load(cls, file: Path) -> "Results":
-        stored = json.loads(file.read_bytes())
-        version = stored.pop("format_version", None) if isinstance(stored, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{file} has format version {version}; this release reads version {FORMAT_VERSION}"
-            )
         try:
-            rows = [Row(**{k: v for k, v in row.items() if k != "ratio"}) for row in stored.pop("rows")]
-            return cls(**stored, rows=rows)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{file} is not a complete result: {error}") from None
+            return cls._from_stored(json.loads(file.read_bytes()))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file} cannot be read as a result: {error}") from None
+
+    @classmethod
+    def _from_stored(cls, stored: object) -> "Results":
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if version != FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}; this release reads version {FORMAT_VERSION}")
+        try:
+            return TypeAdapter(cls).validate_python(stored)
+        except ValidationError as error:
+            [first, *_] = error.errors()
+            raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def _hardware() -> dict[str, Any]:

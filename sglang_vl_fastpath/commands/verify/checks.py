@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
-import sglang_vl_fastpath
 from sglang_vl_fastpath.commands.verify import tower_checks
-from sglang_vl_fastpath.commands.verify.patched import Patched
+from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
 from sglang_vl_fastpath.patches.families import tower_of
 from sglang_vl_fastpath.patches.model import Model
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
@@ -102,7 +101,7 @@ def shared_memory(patched: Patched) -> None:
 def grid_limit(patched: Patched) -> None:
     huge = {"format": "processor_output", "image_grid_thw": [[1, 60000, 60000]]}
     with patched(), contextlib.closing(parts.Processor("qwen2_vl")) as processor:
-        if any(patch[:2] == ("grid_limit", "applied") for patch in sglang_vl_fastpath.status()):
+        if is_applied("grid_limit"):
             with contextlib.suppress(ValueError):
                 asyncio.run(processor.process(FAMILIES["qwen2_vl"].prompt(1), [huge]))
                 raise AssertionError("a huge grid was accepted")
@@ -113,7 +112,7 @@ def bad_input(family: str, patched: Patched) -> None:
     short = {"pixel_values": torch.zeros(15, 1176), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     name = f"{FAMILIES[family].processor.prefix}_checks"
     with patched(), contextlib.closing(parts.Processor(family)) as processor:
-        if any(patch[:2] == (name, "applied") for patch in sglang_vl_fastpath.status()):
+        if is_applied(name):
             ids = processor.prepared([encode_image(picture(56, 56))])["input_ids"]
             with contextlib.suppress(ValueError):
                 asyncio.run(processor.process(ids, [{"format": "processor_output", **short}]))
@@ -145,12 +144,12 @@ def disconnect(family: str, patched: Patched) -> None:
 
     needed = {"disconnects", f"{FAMILIES[family].processor.prefix}_media"}
     with patched(), contextlib.closing(parts.Processor(family)) as processor:
-        if needed <= {patch.name for patch in sglang_vl_fastpath.status() if patch.state == "applied"}:
+        if all(map(is_applied, needed)):
             asyncio.run(serve(processor))
 
 
 def chunked_prefill(family: str, patched: Patched) -> None:
-    """Against stock with a cache that holds the video, where ours has none."""
+    """Against stock with a cache that holds the video, where `encode_once` needs none."""
     parts.start_ranks()
     from sglang.srt.managers import mm_schedule
 
@@ -173,8 +172,8 @@ def chunked_prefill(family: str, patched: Patched) -> None:
             return chunks, torch.cat(seen), torch.cat(made)
 
     *stock, stock_rows = prefill(1 << 30)
-    with patched("-tower_graph"):
-        *ours, rows = prefill(0)
+    with patched("-tower_graph", "-qwen_mrope", "-glm_mrope", "-qwen3_image_mrope"):  # not compared here
+        *ours, rows = prefill(0 if is_applied("encode_once") else 1 << 30)
     assert_identical(ours, stock, "the language model's input and the tower's")
     if (found := distance(rows, stock_rows)) > _SLICES_BOUND:
         raise AssertionError(f"the tower's output for slices is {found:.3g} from that for the whole video")

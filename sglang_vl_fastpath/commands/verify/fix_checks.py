@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import importlib.util
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import resources
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from PIL import Image
 
-import sglang_vl_fastpath
-from sglang_vl_fastpath.commands.verify.patched import Patched
+from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 
 Fixed = Callable[..., contextlib.AbstractContextManager[parts.Processor]]
+_ONE_STREAM = ("reordered.avi", "reordered.mp4")
 
 
 def _stock(family: str, *request: Any) -> dict[str, Any]:
@@ -105,6 +107,33 @@ def frame_lists(fixed: Fixed) -> None:
     assert_identical(parts.grids(result), [[4, 20, 28]], "the grid")
 
 
+def frame_order(fixed: Fixed) -> None:
+    """The two files hold the same stream, which has B-frames."""
+    in_avi, in_mp4 = (resources.files(__package__).joinpath(name).read_bytes() for name in _ONE_STREAM)
+    stock = _stock("qwen2_vl", [], [in_mp4])
+    with fixed("qwen2_vl") as processor:
+        assert_identical(processor.prepared(videos=[in_avi]), stock)
+
+
+def frame_times(fixed: Fixed) -> None:
+    first, *rest = (picture(112, 112, seed) for seed in range(4))
+    clip = encode_image(first, "GIF", save_all=True, append_images=rest, duration=[200, 200, 3000, 200])
+    with fixed("qwen3_vl") as processor:
+        text = processor.sglang._tokenizer.decode(processor.prepared(videos=[clip])["input_ids"])
+    assert_identical(re.findall(r"<([\d.]+) seconds>", text), ["0.1", "1.9"], "the times")
+
+
+def single_frame(fixed: Fixed) -> None:
+    with fixed("qwen2_vl") as processor:
+        result = processor.prepared(videos=[encode_image(picture(336, 336), "GIF")])
+    assert_identical(parts.grids(result), [[1, 24, 24]], "the grid")
+
+
+def glm_server_limits(fixed: Fixed) -> None:
+    with fixed("glm4v", mm_process_config={"image": {"max_pixels": 100000}}) as processor:
+        assert_identical(parts.grids(processor.prepared(_png(picture(640, 480)))), [[1, 18, 26]], "the grid")
+
+
 def dropped_media(fixed: Fixed) -> None:
     with fixed("qwen2_vl") as processor, contextlib.suppress(ValueError):
         processor.prepared(_png(picture(64, 64)) * 2, text=processor.family.prompt(1))
@@ -127,9 +156,7 @@ def _run(check: Callable[[Fixed], None], patched: Patched) -> None:
             patched("-byte_pixels", fix=check.__name__),
             contextlib.closing(parts.Processor(family, **options)) as processor,
         ):
-            if check.__name__ not in {
-                row.name for row in sglang_vl_fastpath.status() if row.state == "applied"
-            }:
+            if not is_applied(check.__name__):
                 raise _NotApplied
             yield processor
 
@@ -147,5 +174,6 @@ FIX_CHECKS: dict[str, Callable[[Patched], None]] = {
     for check in (
         *(video_time, clear_background, deep_grey, request_options, long_videos, qwen3_video_size),
         *(thin_videos, image_tag, expanded_ids, frame_lists, dropped_media, fallback_positions),
+        *(frame_order, frame_times, single_frame, glm_server_limits),
     )
 }

@@ -10,6 +10,10 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 
 
+def is_applied(name: str) -> bool:
+    return any((row.name, row.state) == (name, "applied") for row in sglang_vl_fastpath.status())
+
+
 class Patched:
     """`with patched():` runs a block under the user's setting, and notes which patches it used."""
 

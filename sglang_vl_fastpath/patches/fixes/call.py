@@ -7,6 +7,9 @@ from typing import Any
 
 from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patches.families import GLM, family_of
+
+Options = dict[str, Any]  # the limits on one item
 
 
 @dataclass
@@ -16,19 +19,28 @@ class Call:
     prompt: str | list[int]
     media: dict[str, list[Any]]  # the images and the videos
     is_checked: bool  # whether the family's `_checks` patch is on
-    options: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each, from `request_options`
-    video_metadata: list[Any] = field(default_factory=list)  # of each video that has been sampled so far
-    is_expanded: bool = False  # the prompt, while `expanded_ids` is off
+    claims_hashes: bool = False  # of its images' contents
+    hint: str | None = None  # names the fix that is off, should stock fail on a fault that was found
+    video_metadata: list[Any] = field(default_factory=list)  # of each of Qwen's videos that has been sampled
+    places: dict[int, int] = field(default_factory=dict)  # of GLM's videos, by the id of their readers
     expected_runs: list[int] | None = None  # of pad tokens, from `expanded_ids`
-    frame_caps: set[int] = field(default_factory=set)  # that `request_options` has made for GLM's videos
+    # From `request_options`: each item's options, and for a changed item what stock would have had
+    options: dict[str, list[Options]] = field(default_factory=dict)
+    limited: dict[int, tuple[object, Options]] = field(default_factory=dict)  # the item, by the new one's id
+    limited_keys: dict[str, tuple[str, Options]] = field(default_factory=dict)  # SGLang's key, by the new key
+    servers_options: Options = field(default_factory=dict)  # for each video, from `glm_server_limits`
 
     @property
     def processor(self) -> Any:
         """transformers' own."""
         return self.owner._processor
 
-    def is_for(self, whole_processor: str) -> bool:
-        return type(self.processor).__name__ == whole_processor
+    @property
+    def is_glm(self) -> bool:
+        return family_of(self.processor) is GLM
+
+    def is_for(self, *whole_processors: str) -> bool:
+        return type(self.processor).__name__ in whole_processors
 
     def pad(self, kind: str) -> str:
         return getattr(self.processor, f"{kind}_token")

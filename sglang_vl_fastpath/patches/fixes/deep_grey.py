@@ -6,16 +6,22 @@ from PIL import Image
 from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.fixes.identities import as_corrected
 
+_DEPTHS = (
+    10,
+    12,
+    16,
+)  # that cameras and scanners store in a 16-bit file, which does not say how many it uses
+
 
 def correct(call: Call, image: Image.Image) -> Image.Image:
     if not image.mode.startswith("I") or not call.patch.cares_about("deep_grey"):
         return image
     values = np.asarray(image)
-    # Pillow opens some 16-bit files as 32-bit integers, so there only the values can tell.
-    has_16_bits = image.mode != "I" or (values.size and values.min() >= 0 and 255 < values.max() < 1 << 16)
-    if not has_16_bits or not call.patch.corrects("deep_grey"):
+    bits = int(values.max()).bit_length() if values.size and values.min() >= 0 else 0
+    if not 8 < bits <= _DEPTHS[-1] or not call.patch.corrects("deep_grey"):  # stock clips nothing in 8 bits
         return image
-    grey = Image.fromarray((values >> 8).astype(np.uint8))
+    depth = next(depth for depth in _DEPTHS if depth >= bits)
+    grey = Image.fromarray((values >> depth - 8).astype(np.uint8))
     if isinstance(clear := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
     return as_corrected(grey, image, "deep_grey")

@@ -13,6 +13,10 @@ _TIMED_FRAMES = re.compile(
     r"(?:<[\d.]+ seconds><\|vision_start\|><\|video_pad\|><\|vision_end\|>)+"
     r"|(?<=<\|begin_of_video\|>)(?:<\|begin_of_image\|><\|image\|><\|end_of_image\|>[\d.]+(?: seconds)?)+"
 )
+_HINT = (
+    "The prompt's pad tokens are already expanded. "
+    "Send one for each image and video, or start the server with +expanded_ids."
+)
 
 
 def collapse(call: Call) -> None:
@@ -29,7 +33,7 @@ def collapse(call: Call) -> None:
             list(shorten(str(before), map(call.pad, given)).runs) if is_text else _runs(call, before)
         )
     else:
-        call.prompt, call.is_expanded = before, is_expanded
+        call.prompt, call.hint = before, _HINT if is_expanded else call.hint
 
 
 def check(call: Call, output: upstream.Output) -> None:

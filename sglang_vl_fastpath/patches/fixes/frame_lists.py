@@ -1,4 +1,4 @@
-"""Stock gives Qwen3-VL no timing for a video that arrives as frames, and its processor then raises."""
+"""A video that arrives as frames. Stock takes only some forms, on some models, and only alone."""
 
 import asyncio
 import functools
@@ -9,42 +9,103 @@ import numpy as np
 import torch
 from PIL import Image
 
+from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.fixes.call import Call
+from sglang_vl_fastpath.patches.decoded import FrameList, url_of, with_url
+from sglang_vl_fastpath.patches.fixes import video_limits
+from sglang_vl_fastpath.patches.fixes.call import Call, Options
 
-FPS = 2.0  # that qwen-vl-utils assumes
-_SAMPLING = ("fps", "min_frames", "max_frames")
 _MOST_FRAMES = 768  # as for a file
+_SEQUENCE = "data:video/jpeg;base64,"  # and then the frames, with commas between them, as vLLM takes them
+_HINT = "This model takes a video as a file, and not as these frames, unless the server has +frame_lists."
+_CHANNELS = (1, 3)
 
 
-async def as_reader(call: Call, video: object) -> upstream.Reader | None:
-    """The frames in a form that stock's code for files can size."""
-    if not call.is_for("Qwen3VLProcessor") or not isinstance(video, list | tuple | np.ndarray | torch.Tensor):
+def split_sequences(call: Call) -> None:
+    for place, given in enumerate(call.media["video"]):
+        url = url_of(given)
+        if isinstance(url, str) and url.startswith(_SEQUENCE) and url.find(",", len(_SEQUENCE)) > 0:
+            if not call.patch.sibling("frame_lists"):
+                _corrects(call)
+                continue
+            frames = url[len(_SEQUENCE) :].split(",", _MOST_FRAMES)
+            call.media["video"][place] = with_url(given, [f"data:image/jpeg;base64,{one}" for one in frames])
+
+
+async def as_reader(call: Call, video: object, options: Options) -> upstream.Reader | None:
+    """The frames in a form that stock's code for files can size. None if stock does well without."""
+    if not isinstance(video, FrameList) or job.is_stand_in(video) or _suits_stock(call, video, options):
         return None
-    if not call.patch.corrects("frame_lists"):
-        if not call.is_checked:
-            return None
-        raise ValueError(
-            "This model takes a video as a file, and not as frames, unless the server has +frame_lists."
-        )
+    if not _corrects(call):
+        if call.is_checked and call.is_for("Qwen3VLProcessor"):
+            raise ValueError("The video cannot be read.")
+        return None
     if not 0 < len(video) <= _MOST_FRAMES:
-        raise ValueError(f"A video must have 1 to {_MOST_FRAMES} frames, and this one has {len(video)}.")
+        count = f"more than {_MOST_FRAMES}" if len(video) else "none"
+        raise ValueError(f"A video must have 1 to {_MOST_FRAMES} frames, and this one has {count}.")
     loads = (call.owner.io_executor.submit(_pixels, call.owner, frame) for frame in video)
     frames = await asyncio.gather(*map(asyncio.wrap_future, loads))
     if len({frame.shape for frame in frames}) > 1:
         raise ValueError("All frames of a video must have the same size.")
-    return _reader_class()([*frames, *frames[-1:] * (len(frames) % 2)])
+    return _reader_class()([*frames, *frames[-1:] * (len(frames) % 2)], video_limits.rate_of_frames(options))
 
 
-def all_of_them(reader: upstream.Reader, config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in _SAMPLING} | {"nframes": len(reader)}
+def is_of_frames(reader: upstream.Reader) -> bool:
+    return isinstance(reader, _reader_class())
+
+
+def lay_out_alike(call: Call, loaded: upstream.Loaded) -> None:
+    """transformers reads all of a request's videos in the way of the first."""
+    videos: list[Any] = loaded.videos or []
+    shapes = list(map(_frame_shape, videos))
+    if len(videos) < 2 or not all(shapes):
+        return
+    are_lists = [isinstance(video, list | tuple) for video in videos]
+    is_mixed = len({shape[0] in _CHANNELS for shape in shapes}) > 1 or any(are_lists) > are_lists[0]
+    if is_mixed and _corrects(call):
+        loaded.videos = [_channels_first(video, shape) for video, shape in zip(videos, shapes)]
+
+
+def _corrects(call: Call) -> bool:
+    if not (is_on := call.patch.corrects("frame_lists")):
+        call.hint = _HINT
+    return is_on
+
+
+def _suits_stock(call: Call, video: Any, options: Options) -> bool:
+    if call.is_for("Qwen3VLProcessor") or not len(video):
+        return False
+    first = video[0]
+    if isinstance(first, str):  # transformers opens a single name as a video
+        return len(video) == 1 and not first.startswith("data:")
+    if isinstance(first, Mapping):  # GLM's own form
+        return True
+    if not (shape := _frame_shape(video)) or {shape[0], shape[2]}.isdisjoint(_CHANNELS):
+        return False
+    pixels = shape[1] * shape[2 if shape[0] in _CHANNELS else 0]
+    return (len(video) > 1 or not call.is_glm) and not video_limits.bind(call, options, len(video), pixels)
+
+
+def _frame_shape(video: Any) -> tuple[int, ...]:
+    """Empty for what is not decoded frames."""
+    first = video[0] if isinstance(video, FrameList) and len(video) else None
+    if isinstance(first, Image.Image):
+        return (first.height, first.width, 3) if len(first.getbands()) == 3 else ()
+    return tuple(first.shape) if isinstance(first, np.ndarray | torch.Tensor) and first.ndim == 3 else ()
+
+
+def _channels_first(video: Any, shape: Sequence[int]) -> torch.Tensor:
+    frames = torch.as_tensor(np.stack(video) if isinstance(video, list | tuple) else video)
+    return frames if shape[0] in _CHANNELS else frames.permute(0, 3, 1, 2)
 
 
 def _pixels(owner: Any, frame: object) -> torch.Tensor:
     """As (height, width, 3). A URL goes through SGLang's loader, under its permissions."""
     if not isinstance(frame, np.ndarray | torch.Tensor):
         frame = owner._load_single_item(frame, load(upstream.Kinds).Modality.IMAGE)
+    if not isinstance(frame, Image.Image | np.ndarray | torch.Tensor):
+        raise ValueError(f"A frame must be an image, and this one is a {type(frame).__name__}.")
     pixels = torch.as_tensor(np.array(frame) if isinstance(frame, Image.Image) else frame).cpu()
     if pixels.dim() != 3 or pixels.dtype != torch.uint8 or 3 not in (pixels.shape[0], pixels.shape[2]):
         raise ValueError(
@@ -56,10 +117,11 @@ def _pixels(owner: Any, frame: object) -> torch.Tensor:
 @functools.cache
 def _reader_class() -> Any:
     class Frames(load(upstream.Decoding).VideoDecoderWrapper):  # type: ignore[misc]
-        avg_fps = FPS
+        avg_fps, frame_shape = 0.0, (0, 0)  # in the place of stock's properties
 
-        def __init__(self, frames: Sequence[torch.Tensor]) -> None:
+        def __init__(self, frames: Sequence[torch.Tensor], rate: float) -> None:
             self._frames, self._tc_kwargs = frames, {"device": "cpu"}
+            self.avg_fps, self.frame_shape = rate, (frames[0].shape[0], frames[0].shape[1])
 
         def __len__(self) -> int:
             return len(self._frames)

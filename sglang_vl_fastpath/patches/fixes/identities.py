@@ -13,7 +13,8 @@ from PIL import Image
 
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.fixes.call import Call
+from sglang_vl_fastpath.patches.fixes import image_limits
+from sglang_vl_fastpath.patches.fixes.call import CALL, Call
 
 _MARK = "sglang_vl_fastpath"
 
@@ -25,7 +26,10 @@ def as_corrected(image: Image.Image, original: Image.Image, fix: str) -> Image.I
 
 
 def of_images(site: Site, self: object, entries: list[Any], *args: object, **kwargs: object) -> list[Any]:
-    artifacts = site.original(self, entries, *args, **kwargs)
+    made = site.original(self, [image_limits.follow_in(CALL.get(), one) for one in entries], *args, **kwargs)
+    artifacts = [
+        dataclasses.replace(one, artifact_key=entry.artifact_key) for one, entry in zip(made, entries)
+    ]
     if site.patch.traits["hashes_all_inputs"]:
         return artifacts
     marks = [getattr(entry.media, "info", {}).get(_MARK) for entry in entries]

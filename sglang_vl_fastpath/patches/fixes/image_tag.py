@@ -18,7 +18,8 @@ def correct_prompt(call: Call) -> None:
         return
     marks, images = _marks(tokens, call.prompt), len(call.media["image"])
     if marks == images:
-        if call.goes_image_by_image and call.patch.corrects("image_tag"):
+        # The short way would be in vain, except that it alone checks the hashes.
+        if call.goes_image_by_image and not call.claims_hashes and call.patch.corrects("image_tag"):
             call.take_the_general_way()  # and on through `load_despite_the_tag`
     # Stock's general way counts the tag as a placeholder, and then leaves the image out.
     elif (

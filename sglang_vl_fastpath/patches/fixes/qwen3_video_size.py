@@ -8,16 +8,17 @@ from torchvision.transforms import InterpolationMode
 
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.decoded import Recipe, is_reader
+from sglang_vl_fastpath.patches.decoded import Recipe
+from sglang_vl_fastpath.patches.fixes import video_limits
 from sglang_vl_fastpath.patches.fixes.call import Call
+from sglang_vl_fastpath.patches.fixes.image_limits import servers_bounds
 
 _TOKENS_A_FRAME = {"min_pixels": 128, "max_pixels": 768}  # qwen-vl-utils' limits
 _TOKENS_A_CLIP = 128000 * 0.9
-_ANY_SIZE = {"shortest_edge": 1, "longest_edge": 1 << 40}
 
 
-def corrects(call: Call, video: object) -> bool:
-    return call.is_for("Qwen3VLProcessor") and is_reader(video) and call.patch.corrects("qwen3_video_size")
+def is_on(call: Call) -> bool:
+    return call.is_for("Qwen3VLProcessor") and call.patch.sibling("qwen3_video_size") is not None
 
 
 def prepare(call: Call, arguments: dict[str, Any]) -> Recipe | None:
@@ -25,18 +26,28 @@ def prepare(call: Call, arguments: dict[str, Any]) -> Recipe | None:
     pixels = call.processor.video_processor
     arguments["image_factor"] = factor = pixels.patch_size * pixels.merge_size
     limits = {name: tokens * factor**2 for name, tokens in _TOKENS_A_FRAME.items()}
+    total = min(_TOKENS_A_CLIP * factor**2, float(os.environ.get("VIDEO_MAX_PIXELS", "inf")))
+    arguments["video_config"] = limits | {"total_pixels": total} | arguments["video_config"]
     if not call.patch.traits["sizes_qwen3_video"]:  # stock's function then gives the right size, bilinearly
-        total = min(_TOKENS_A_CLIP * factor**2, float(os.environ.get("VIDEO_MAX_PIXELS", "inf")))
-        arguments["video_config"] = limits | {"total_pixels": total} | arguments["video_config"]
         return None
-    arguments["video_config"] = limits | arguments["video_config"]
     return Recipe(load(upstream.Qwen3Video).preprocess_qwen3_vl_video_sync, InterpolationMode.BICUBIC)
 
 
+def clip_pixels(call: Call) -> int:
+    """The checkpoint's limit on all frames together, unless the operator has set one."""
+    config = call.owner.video_config
+    _, most = servers_bounds(call.processor.video_processor, {"size": config.get("size")})
+    total = config.get("total_pixels") or float(os.environ.get("VIDEO_MAX_PIXELS", 0))  # of one frame in two
+    return int(most if config.get("size") else max(most, 2 * total))
+
+
+def within_the_limit(call: Call, reader: upstream.Reader, config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return video_limits.at_most(config, clip_pixels(call) / video_limits.frames_for_qwen(reader, config))
+
+
 def final_size(call: Call) -> dict[str, Any]:
-    """The option with which transformers' processor leaves the frames as they are."""
-    is_on = call.is_for("Qwen3VLProcessor") and call.patch.sibling("qwen3_video_size")
-    return {"size": _ANY_SIZE} if is_on else {}
+    """The option with which transformers' processor leaves frames within the limit as they are."""
+    return {"size": {"shortest_edge": 1, "longest_edge": clip_pixels(call)}} if is_on(call) else {}
 
 
 def no_second_resize(call: Call, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
-from sglang_vl_fastpath.patches.families import ALL_MODELS, PROCESSORS, QWEN, QWEN2_5_VL, QWEN3_VL, only
+from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, QWEN2_5_VL, QWEN3_VL, only
 from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, adapter, protocols
 
 _REQUESTS = "sglang.srt.managers.io_struct"
 _EITHER = tuple(f"{family.prefix}_corrections" for family in PROCESSORS)
 _QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.whole == "Qwen2_5_VLProcessor")
 _QWEN3 = only(QWEN3_VL.text, lambda model: model.whole == "Qwen3VLProcessor")
-# An encoder server never sees the prompt, and takes each frame of a list for a video.
-_ROLES = dict.fromkeys(("image_tag", "expanded_ids", "frame_lists", "dropped_media"), ("http",)) | {
+_TIMED = only(
+    f"{QWEN3_VL}, {GLM.models}", lambda model: model.whole in ("Qwen3VLProcessor", *GLM.whole_processors)
+)
+_CHAT = "sglang.srt.entrypoints.openai.serving_chat"
+# An encoder server never sees the prompt.
+_ROLES = dict.fromkeys(("image_tag", "expanded_ids", "dropped_media"), ("http",)) | {
     "fallback_positions": ("scheduler",)
 }
 
@@ -45,7 +49,7 @@ FIX_PATCHES = (
     _fix(
         "request_options",
         ALL_MODELS,
-        "Stock ignores a request's own `fps`, `max_frames` or `max_pixels`.",
+        "Stock ignores a request's own limits on its media, such as `fps` and `max_pixels`.",
         "stock follows these options for each item",
     )._replace(
         module=_REQUESTS,
@@ -85,11 +89,36 @@ FIX_PATCHES = (
         "Stock refuses a prompt whose pad tokens are already expanded.",
         "stock takes expanded prompts beside raw media",
     ),
-    _qwen_fix(
+    _fix(
         "frame_lists",
-        _QWEN3,
-        "Stock cannot take a video as a list or an array of frames.",
-        "stock makes metadata for decoded frames",
+        ALL_MODELS,
+        "Stock refuses most videos that arrive as frames, and garbles those beside a file.",
+        "stock loads a list of frames, and makes metadata for it",
+    ),
+    _fix(
+        "frame_order",
+        ALL_MODELS,
+        "Stock seeks to the wrong frames where MPEG-TS, MPEG-PS or AVI has B-frames.",
+        "torchcodec seeks exactly in these containers",
+    ),
+    _fix(
+        "frame_times",
+        _TIMED,
+        "Stock states wrong times for the frames of a clip whose rate varies.",
+        "stock passes each frame's own time",
+    ),
+    _qwen_fix(
+        "single_frame",
+        QWEN.models,
+        "Stock refuses a video that has one frame.",
+        "stock repeats a single frame",
+    ),
+    _fix(
+        "glm_server_limits",
+        GLM.models,
+        "Stock fails on all media if `--mm-process-config` has `max_pixels` or its like.",
+        "stock translates these limits for GLM's processor",
+        ("glm_corrections",),
     ),
     _fix(
         "dropped_media",
@@ -103,4 +132,20 @@ FIX_PATCHES = (
         "The positions that the scheduler works out for itself differ from those of the HTTP process.",
         "stock's `compute_mrope_positions` uses the timing, every grid and the unpadded ids",
     ),
+)
+
+
+# It is on beside the checks too, so that they can report options that are ignored.
+CHAT_REQUESTS = Patch(
+    "chat_requests",
+    "exact",
+    ALL_MODELS,
+    why="SGLang's model of a chat message drops the options that it does not know.",
+    retire_when="request_options has gone",
+    module=_CHAT,
+    wraps={f"{_CHAT}:OpenAIServingChat._convert_to_internal_request": adapter("fixes.chat_parts:convert")},
+    reads=protocols("Chat"),
+    needs=_EITHER,
+    carries=("request_options",),
+    is_internal=True,
 )

@@ -1,6 +1,7 @@
 """Stock rounds a thin video's short side down to nothing, and its resize then raises."""
 
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.patches.fixes import qwen3_video_size
 from sglang_vl_fastpath.patches.fixes.call import CALL
 
 
@@ -8,7 +9,9 @@ def smart_resize(site: Site, height: int, width: int, *args: int, **limits: int)
     size = site.original(height, width, *args, **limits)
     if min(size) or "factor" not in limits or (call := CALL.get()) is None or not call.media["video"]:
         return size
-    if call.patch.corrects("thin_videos"):
+    # Under a limit of ours, stock may well have served the clip.
+    is_limited = any(call.options["video"]) or qwen3_video_size.is_on(call)
+    if (is_limited and not call.patch.sibling("thin_videos")) or call.patch.corrects("thin_videos"):
         return max(size[0], limits["factor"]), max(size[1], limits["factor"])
     if call.is_checked:
         raise ValueError(

@@ -6,7 +6,7 @@ import torch
 
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.fixes.call import Call
-from sglang_vl_fastpath.patches.fixes.frame_lists import FPS
+from sglang_vl_fastpath.patches.fixes.video_limits import rate_of_frames
 
 
 def metadata(call: Call, loaded: upstream.Loaded) -> dict[str, Any]:
@@ -38,4 +38,8 @@ def on_an_encoder(call: Call, result: Any) -> None:
 
 
 def _of_frames(video: Any) -> dict[str, Any]:
-    return {"fps": FPS, "total_num_frames": len(video), "frames_indices": list(range(len(video)))}
+    return {
+        "fps": rate_of_frames({}),
+        "total_num_frames": len(video),
+        "frames_indices": list(range(len(video))),
+    }

@@ -1,13 +1,15 @@
 """Runs the fixes at each step of a request at which one has something to do."""
 
+import asyncio
 import copy
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.decoded import Recipe
+from sglang_vl_fastpath.patches.decoded import Recipe, is_reader
 from sglang_vl_fastpath.patches.families import family_of
 from sglang_vl_fastpath.patches.fixes import (
     clear_background,
@@ -15,13 +17,27 @@ from sglang_vl_fastpath.patches.fixes import (
     dropped_media,
     expanded_ids,
     frame_lists,
+    frame_order,
+    frame_times,
+    glm_server_limits,
     identities,
+    image_limits,
     image_tag,
     qwen3_video_size,
     request_options,
+    single_frame,
+    video_limits,
     video_time,
 )
 from sglang_vl_fastpath.patches.fixes.call import Call
+
+
+class Video(NamedTuple):
+    """How one video is to be decoded."""
+
+    reader: Any
+    times: Sequence[float] | None = None  # of its frames, where stock's would be wrong
+    recipe: Recipe | None = None
 
 
 def begin(
@@ -42,7 +58,8 @@ def begin(
     media = {
         kind: list(some) if isinstance(some, list) else [some] * bool(some) for kind, some in given.items()
     }
-    return Call(patch, owner, kwargs["input_text"], media, is_checked=checks is not None)
+    claims_hashes = any(getattr(kwargs["request_obj"], "mm_content_hashes", None) or ())
+    return Call(patch, owner, kwargs["input_text"], media, checks is not None, claims_hashes)
 
 
 def of_the_request(call: Call, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -50,9 +67,11 @@ def of_the_request(call: Call, kwargs: dict[str, Any]) -> dict[str, Any]:
     request, given = kwargs["request_obj"], {kind: list(some) for kind, some in call.media.items()}
     expanded_ids.collapse(call)
     image_tag.correct_prompt(call)
-    request_options.gather(call, request)
+    glm_server_limits.correct(call)
     # SGLang 0.5 does not pass every Pillow image through its loader.
     call.media["image"] = [of_an_image(call, one) for one in call.media["image"]]
+    frame_lists.split_sequences(call)
+    request_options.gather(call, request)
     if any(a is not b for kind in given for a, b in zip(given[kind], call.media[kind])):
         request = copy.copy(request)
         request.image_data, request.video_data = (call.media[kind] or None for kind in given)
@@ -66,21 +85,56 @@ def of_an_image(call: Call | None, image: object) -> object:
     return image
 
 
-async def of_a_video(call: Call, video: Any, kwargs: dict[str, Any]) -> tuple[Any, Recipe | None]:
-    """Qwen's next video, and what is to decode it. This changes `kwargs`, which are the decoder's."""
-    options, recipe = call.options["video"][len(call.video_metadata)], None
-    if frames := await frame_lists.as_reader(call, video):
-        video, kwargs["video_config"] = frames, frame_lists.all_of_them(frames, kwargs["video_config"])
-        options = {key: value for key, value in options.items() if key == "max_pixels"}
-    if frames or qwen3_video_size.corrects(call, video):
+async def of_a_qwen_video(call: Call, video: Any, kwargs: dict[str, Any]) -> Video:
+    """The next one. This changes `kwargs`, which are the decoder's."""
+    options, times, recipe = call.options["video"][len(call.video_metadata)], None, None
+    if frames := await frame_lists.as_reader(call, video, options):
+        video, options = frames, video_limits.of_a_list(options)
+    elif not is_reader(video):
+        return Video(video)
+    elif single_frame.correct(call, video):
+        times = single_frame.TIMES
+    else:
+        times = await asyncio.to_thread(_of_a_file, call, video)
+    if frames or times is single_frame.TIMES:
+        kwargs["video_config"] = video_limits.all_frames(video, kwargs["video_config"])
+    is_resized_once = call.is_for("Qwen3VLProcessor") and (frames or call.patch.corrects("qwen3_video_size"))
+    if is_resized_once:
         recipe = qwen3_video_size.prepare(call, kwargs)
-    kwargs["video_config"] = request_options.lowered(kwargs["video_config"], options, video)
-    return video, recipe
+    config = video_limits.for_qwen(call, video, kwargs["video_config"], options)
+    kwargs["video_config"] = (
+        qwen3_video_size.within_the_limit(call, video, config) if is_resized_once else config
+    )
+    return Video(video, times, recipe)
+
+
+async def of_glms_videos(call: Call, loaded: upstream.Loaded) -> None:
+    """GLM's code decodes only what has a reader by now."""
+    for place, (video, options) in enumerate(zip(loaded.videos or (), call.options["video"])):
+        reader = await frame_lists.as_reader(call, video, glm_server_limits.beside(call, options))
+        loaded.videos[place] = video if reader is None else reader
+        call.places[id(loaded.videos[place])] = place
+
+
+def of_a_glm_video(
+    call: Call, reader: upstream.Reader, config: Mapping[str, Any], processor: object
+) -> tuple[Video, Mapping[str, Any], Any]:
+    """With its settings, and the processor that is to choose its frames."""
+    options = glm_server_limits.beside(call, call.options["video"][call.places[id(reader)]])
+    is_a_list = frame_lists.is_of_frames(reader)
+    video = Video(reader, None if is_a_list else _of_a_file(call, reader))
+    return video, *video_limits.for_glm(call, reader, config, processor, options, is_a_list)
+
+
+def _of_a_file(call: Call, reader: upstream.Reader) -> list[float] | None:
+    frame_order.correct(call, reader)
+    return frame_times.of(call, reader)
 
 
 def of_the_media(call: Call, loaded: upstream.Loaded, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments for transformers' processor. This changes the images in `loaded`."""
-    request_options.shrink_images(call, loaded)
+    """The arguments for transformers' processor. This changes the media in `loaded`."""
+    image_limits.follow(call, loaded)
+    frame_lists.lay_out_alike(call, loaded)
     return kwargs | video_time.metadata(call, loaded) | qwen3_video_size.no_second_resize(call, kwargs)
 
 

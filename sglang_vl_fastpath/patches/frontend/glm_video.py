@@ -8,6 +8,7 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.decoded import Prepared
 from sglang_vl_fastpath.patches.families import GLM
 from sglang_vl_fastpath.patches.frontend.clips import Clip, can_stream
 from sglang_vl_fastpath.patches.frontend.pixels import resize_to, resized_shape
@@ -22,17 +23,17 @@ _SAMPLING_KEYS = {
 }
 
 
-def sample_and_decode(
+def decode(
     site: Site,
     vr: upstream.Reader,
-    video_config: dict[str, Any] | None = None,
-    video_processor: upstream.PixelProcessor | None = None,
-) -> object:
-    config = video_config or {}
+    video_config: dict[str, Any] | None,
+    video_processor: upstream.PixelProcessor | None,
+) -> Prepared:
+    config, streaming = video_config or {}, site.patch.sibling("glm_video_stream")
     is_covered = can_stream(vr) and not config.get("_presize_budget")
-    if not site.patch.takes(is_covered, "the decoder or the processor is not covered"):
+    if not streaming or not streaming.takes(is_covered, "the decoder or the processor is not covered"):
         return site.original(vr, video_config, video_processor)
-    clip = Clip(vr, site.patch)
+    clip = Clip(vr, streaming)
     planned, metadata = site.original(clip.dry_reader(), video_config, video_processor)
     count, height, width, channels = planned.shape
     # Only under `glm_media` do we know that the frames go on to this processor, with these options.

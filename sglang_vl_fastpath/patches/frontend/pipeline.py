@@ -17,12 +17,14 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.fixes import frame_times
 from sglang_vl_fastpath.patches.fixes.call import CALL
 from sglang_vl_fastpath.patches.frontend import (
     byte_pixels,
     corrections,
     early_hash,
     event_loop,
+    glm_video,
     grid_limit,
     qwen_video,
 )
@@ -72,6 +74,8 @@ async def load(site: Site, self: upstream.Loader, *args: object, **kwargs: objec
         grid_limit.check_own_grids(limit, args, kwargs)
     loaded: upstream.Loaded = await site.original(self, *args, **kwargs)  # which calls the next two
     await event_loop.admit(loaded)  # admit: only now, so that a slow download holds no room
+    if (call := CALL.get()) and call.is_glm:
+        await corrections.of_glms_videos(call, loaded)
     return loaded
 
 
@@ -93,19 +97,31 @@ def load_image(site: Site, image_file: object, *args: object, **kwargs: object) 
     return corrections.of_an_image(CALL.get(), image), size
 
 
-async def decode_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: Any) -> object:
-    """Qwen's. GLM's code decodes in SGLang's loader threads, where `glm_video.py` takes it over."""
-    call, recipe = None if args else CALL.get(), None
+async def decode_qwen_video(site: Site, vr: upstream.Reader, *args: object, **kwargs: Any) -> object:
+    call = None if args else CALL.get()
     if job.is_stand_in(vr):
         # The cache has it. Without metadata, stock would give the request's other videos different options.
-        video, metadata = cast(object, vr), cast(object, {})
+        frames, metadata = cast(object, vr), cast(object, {})
     else:
-        if call:
-            vr, recipe = await corrections.of_a_video(call, vr, kwargs)
-        video, metadata = await qwen_video.decode(site, vr, recipe, args, kwargs)  # decode
+        video = await corrections.of_a_qwen_video(call, vr, kwargs) if call else corrections.Video(vr)
+        frames, metadata = await qwen_video.decode(site, video.reader, video.recipe, args, kwargs)  # decode
+        metadata = frame_times.stamped(metadata, video.times)
     if call:
         call.video_metadata.append(metadata)
-    return video, metadata
+    return frames, metadata
+
+
+def decode_glm_video(
+    site: Site, vr: upstream.Reader, video_config: Any = None, video_processor: Any = None
+) -> object:
+    """In one of SGLang's loader threads."""
+    video = corrections.Video(vr)
+    if call := CALL.get():
+        video, video_config, video_processor = corrections.of_a_glm_video(
+            call, vr, video_config, video_processor
+        )
+    frames, metadata = glm_video.decode(site, vr, video_config, video_processor)  # decode
+    return frames, frame_times.stamped(metadata, video.times)
 
 
 async def choose_a_thread(site: Site, self: upstream.Processor, *args: object, **kwargs: object) -> object:

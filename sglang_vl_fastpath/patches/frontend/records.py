@@ -90,7 +90,14 @@ def _corrections(family: ProcessorFamily) -> Patch:
             *family.check_relies_on,
         ),
         reads=protocols(
-            f"Checked@{processor}", "Item", "Positions", "Kinds", *_DISCARDING, *family.check_reads
+            f"Checked@{processor}",
+            "Item",
+            "Positions",
+            "Kinds",
+            "Decoding",
+            "Reader",
+            *_DISCARDING,
+            *family.check_reads,
         ),
         traits=family.check_traits,
         needs=(f"{family.prefix}_pipeline",),
@@ -112,8 +119,8 @@ def _media(family: ProcessorFamily) -> Patch:
         relies_on=(
             f"{processor}.process_and_combine_mm_data_async",
             f"{_MIXIN}._temporary_fast_processor_cuda_pool",
-            # They run in a thread, on a loop of their own.
-            *(f"{target}#await" for target in family.video_wraps),
+            # Qwen's runs in a thread, on a loop of its own.
+            *(f"{target}#await" for target in family.video_wraps if family is QWEN),
         ),
         reads=protocols(
             *(f"Processor@{processor}", "Executor", "Loaded", "Decoding", "Reader", "Item", "Context"),
@@ -269,9 +276,13 @@ FRONTEND_PATCHES = (
         why="Stock holds up to three full-size copies of the clip.",
         retire_when="stock decodes and resizes in chunks",
         module=GLM.module,
-        replaces={f"{GLM.module}:glm_sample_and_decode_sync": _here("glm_video:sample_and_decode")},
         takes_over=(
-            *inside(GLM.module, "glm_decode_frames_at", "_resize_frames_to_max_tokens"),
+            *inside(
+                GLM.module,
+                "glm_sample_and_decode_sync",
+                "glm_decode_frames_at",
+                "_resize_frames_to_max_tokens",
+            ),
             *_DECODING,
             *(f"{video}.resize" for video in GLM.video_processors),
         ),
@@ -282,7 +293,7 @@ FRONTEND_PATCHES = (
         ),
         reads=_STREAM_READS,
         traits=_STREAM_TRAITS,
-        uses=("glm_media",),
+        needs=("glm_pipeline",),
         roles=_PREPARING,
     ),
     *map(_pixels, PROCESSORS),

@@ -16,6 +16,7 @@ from sglang_vl_fastpath.media.memory import memory_limit
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import is_reader
+from sglang_vl_fastpath.patches.fixes import qwen3_video_size
 from sglang_vl_fastpath.patches.fixes.call import CALL
 from sglang_vl_fastpath.patches.frontend.clips import on_gpu
 from sglang_vl_fastpath.patches.reporting.figures import ADMISSION_WAIT
@@ -25,7 +26,6 @@ _SHARE_OF_MEMORY = 4  # videos in preparation may hold a quarter
 _USUAL_FPS = 2
 _USUAL_CLIP_PIXELS = 64 << 20
 _USUAL_QWEN2_TOTAL_PIXELS = 90 << 20
-_USUAL_QWEN3_TOTAL_PIXELS = 113 << 20
 
 
 class Workers:
@@ -69,17 +69,14 @@ class Workers:
         most = max(_USUAL_CLIP_PIXELS, (getattr(processor, "size", None) or {}).get("longest_edge") or 0)
         if type(processor).__name__ == "Qwen2VLVideoProcessor":  # its own limit is for one frame
             most = 2 * config.get("total_pixels", _USUAL_QWEN2_TOTAL_PIXELS)
-        if (
-            (call := CALL.get())
-            and call.is_for("Qwen3VLProcessor")
-            and call.patch.sibling("qwen3_video_size")
-        ):
-            most = 2 * config.get("total_pixels", _USUAL_QWEN3_TOTAL_PIXELS)
+        if (call := CALL.get()) and qwen3_video_size.is_on(call):
+            most = max(most, qwen3_video_size.clip_pixels(call))
         shape = getattr(video._decoder, "metadata", None)
         if not (shape and shape.height and shape.width and video.avg_fps):
             return held_bytes(most, 1, 1, most)
         frames = config.get("nframes") or len(video) / video.avg_fps * config.get("fps", _USUAL_FPS)
-        return held_bytes(min(max(frames, 4), len(video)), shape.height, shape.width, most)
+        asked = (options.get("nframes", 0) for options in (call.options["video"] if call else ()))
+        return held_bytes(min(max(frames, 4, *asked), len(video)), shape.height, shape.width, most)
 
 
 def discard(owner: upstream.Processor, result: object) -> None:

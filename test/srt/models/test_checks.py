@@ -1,6 +1,7 @@
 """Bad input gets a ValueError, which is a 400, before it can break the processor or stop the scheduler."""
 
 import random
+import re
 from itertools import product
 from unittest import mock
 
@@ -20,6 +21,10 @@ CLIP = gif_clip(64, 64, 4)
 
 def pads(family):
     return [f"<|{dict(FAMILIES[family].tokens)[name]}|>" for name in ("image", "video")]
+
+
+def special_tokens(family):
+    return [f"<|{token}|>" for _, token in FAMILIES[family].tokens]
 
 
 def preprocessed(processor):
@@ -184,8 +189,14 @@ class TestMalformedRequests(TestCase):
             with serving(family, setting) as processor:
                 embed, rng, found = scheduler_for(processor), random.Random(0), []
                 good = embed(process(processor, processor.family.prompt(1), [IMAGE]))
-                for _ in range(60):
-                    output = outcome(process, processor, *make(rng, processor))
+                # Which of the random ones break stock depends on FFmpeg, and this one always does.
+                start, _ = processor.family.processor.marks["video"]
+                stray = start + processor.family.prompt(1) + start, [IMAGE], []
+                for request in (
+                    *[stray] * (make is malformed_prompt),
+                    *(make(rng, processor) for _ in range(60)),
+                ):
+                    output = outcome(process, processor, *request)
                     found.append(output if isinstance(output, type) else ("sent", outcome(embed, output)))
                 assert_identical(embed(process(processor, processor.family.prompt(1), [IMAGE])), good)
             outcomes[setting] = found
@@ -196,6 +207,31 @@ class TestMalformedRequests(TestCase):
                 self.assertFalse(breaks(after) or breaks(with_fixes), (after, with_fixes))
                 if is_served(before):
                     assert_identical(after, before)
+
+    @parameterized.expand(product(TOWERS, ("on", "on,+fixes")))
+    def test_every_special_token_at_every_position(self, family, setting):
+        """Beside an image, a video or both, as text and as ids. What is served gets through the scheduler."""
+        image, rng, served = encode_image(picture(56, 56)), random.Random(0), 0
+        small = (
+            {"mm_process_config": {"video": {"max_pixels": 3136, "min_pixels": 3136}}}
+            if "qwen" in family
+            else {}
+        )
+        with serving(family, setting, **small) as processor:
+            embed, marks = (
+                scheduler_for(processor),
+                (processor.family.image_mark, processor.family.video_mark),
+            )
+            for counts in ((1, 0), (0, 1), (1, 1)):
+                pieces = re.findall(r"<\|.*?\|>|.", f"a{marks[0] * counts[0]}{marks[1] * counts[1]}b")
+                for token, place in product(special_tokens(family), range(len(pieces) + 1)):
+                    text = "".join([*pieces[:place], token, *pieces[place:]])
+                    prompt = processor.sglang._tokenizer.encode(text) if rng.random() < 0.3 else text
+                    output = outcome(process, processor, prompt, [image] * counts[0], [CLIP] * counts[1])
+                    result = output if isinstance(output, type) else ("sent", outcome(embed, output))
+                    self.assertFalse(breaks(result), (text, type(prompt), result))
+                    served += is_served(result)
+        self.assertGreater(served, 20)
 
 
 def is_served(result):

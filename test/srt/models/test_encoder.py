@@ -17,8 +17,8 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, gif_clip, picture
-from support import TestCase
-from support.faults import clip_that_changes_resolution, serving
+from support import TestCase, outcome
+from support.faults import clip_that_changes_resolution, numbered_clip, serving
 from support.work import counting_work
 
 IMAGES = [data_url(encode_image(picture(320, 240, seed))) for seed in range(3)]
@@ -63,6 +63,9 @@ def faulty(name):
         "image options": ("image", {"url": data_url(encode_image(picture(900, 700))), "max_pixels": 100000}),
         "video options": ("video", {"url": data_url(gif_clip(224, 168, 40), "video/gif"), "max_frames": 4}),
         "qwen3_video_size": ("video", data_url(gif_clip(1280, 720, 4), "video/gif")),
+        "frame_order": ("video", data_url(numbered_clip(40, "avi", 2), "video/avi")),
+        "frame_lists": ("video", f"data:video/jpeg;base64,{','.join(url.split(',')[1] for url in IMAGES)}"),
+        "single_frame": ("video", data_url(encode_image(picture(224, 168), "GIF"), "video/gif")),
         "video_time": ("video", data_url(gif_clip(112, 84, 5), "video/gif")),
     }[name]
 
@@ -90,7 +93,7 @@ class TestEncoder(TestCase):
             *product(("qwen3_vl", "qwen2_vl"), ("clear_background", "deep_grey", "image options")),
             ("qwen3_vl", "qwen3_video_size"),
             ("qwen2_5_vl", "video options"),
-            ("qwen2_5_vl", "video_time"),
+            *product(["qwen2_5_vl"], ("video_time", "frame_order", "frame_lists", "single_frame")),
         ]
     )
     def test_a_fix_gives_what_it_gives_on_any_other_server(self, family, name):
@@ -112,7 +115,8 @@ class TestEncoder(TestCase):
             )
 
         with encoder(family, "on") as prepare:
-            self.assertFalse(agrees(prepare(kind, [item])))
+            stock = outcome(prepare, kind, [item])
+            self.assertTrue(isinstance(stock, type) or not agrees(stock))
         with encoder(family, "on,+fixes") as prepare:
             self.assertEqual([agrees(prepare(kind, [item])) for _ in range(2)], [True, True])
 

@@ -3,10 +3,8 @@
 import asyncio
 import os
 import re
-import tempfile
 from array import array
 from itertools import product
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,84 +12,26 @@ import pytest
 import torch
 from parameterized import parameterized
 from PIL import Image, ImageDraw
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as qwen3_resize
 
 from sglang_vl_fastpath.patcher import applied
-from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.parts import grids
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clips, mp4_clip, picture
-from support import TestCase, needs_sglang, outcome
+from support import needs_sglang
 from support.faults import process, serving
+from support.fixes import FIXES, FixTestCase, features, is_old_line, makers, png
 
-FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
-NEEDS = {"video_time": ("qwen_checks",), "long_videos": ("qwen_video_stream", "glm_video_stream")}
 QWENS = TOWERS[:3]
 IMAGE = encode_image(picture(640, 480), "PNG")
-
-
-def png(image):
-    return encode_image(image, "PNG")
-
-
-def features(result):
-    """Without the identities, which for Qwen3-VL's images also depend on the file's bytes."""
-    return [(item["feature"], item["offsets"]) for item in result["items"]], result["positions"]
 
 
 def black_text():
     image = Image.new("RGBA", (200, 90))
     ImageDraw.Draw(image).text((10, 10), "Total: 42", fill="black", font_size=30)
     return image
-
-
-def makers():
-    os.environ["FORCE_QWENVL_VIDEO_READER"] = "torchcodec"
-    from qwen_vl_utils import vision_process
-
-    return vision_process
-
-
-def is_old_line():
-    from sglang.srt.utils.video_decoder import VideoDecoderWrapper
-
-    return not hasattr(VideoDecoderWrapper, "_check_batch_size")
-
-
-class FixTestCase(TestCase):
-    def stock(self, family, *request, options=None, **fields):
-        with serving(family, "off", **options or {}) as processor:
-            return outcome(processor.prepared, *request, **fields)
-
-    def fixed(self, fix, family, *request, options=None, **fields):
-        """The same on a miss, on a hit, and with no other stage than those that the fix needs."""
-        results = []
-        alone = ",".join(["off", *(f"+{name}" for name in (fix, *NEEDS.get(fix, ())))])
-        for setting, times in ((f"exact,+{fix}", 2), (alone, 1)):
-            with serving(family, setting, **options or {}) as processor:
-                results += [processor.prepared(*request, **fields) for _ in range(times)]
-                self.assertIn(fix, parts.used())
-        assert_identical(results[1:], results[:2])
-        return results[0]
-
-    def makers_video(self, family, clip, **options):
-        """Frames, metadata and the sampled rate, by qwen-vl-utils."""
-        if isinstance(clip, bytes):
-            file = Path(self.enterContext(tempfile.TemporaryDirectory()), "clip.mp4")
-            file.write_bytes(clip)
-        given = {"video": str(file) if isinstance(clip, bytes) else clip, **options}
-        (frames, metadata), rate = makers().fetch_video(given, FAMILIES[family].patch_size, True, True)
-        return frames, metadata, rate
-
-    def grid_of(self, family, frames):
-        side = FAMILIES[family].patch_size
-        return [[len(frames) // 2, frames.shape[2] // side, frames.shape[3] // side]]
-
-    def text_of(self, family, result):
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(parts.checkpoint(family, False)).decode(result["input_ids"])
 
 
 @needs_sglang
@@ -110,6 +50,12 @@ class TestImages(FixTestCase):
         expected = self.stock(family, [png(Image.fromarray((ramp >> 8).astype(np.uint8)))])
         deep = encode_image(Image.fromarray(ramp), format)
         assert_identical(features(self.fixed("deep_grey", family, [deep])), features(expected))
+
+    @parameterized.expand([(10,), (12,)])
+    def test_fewer_bits_in_a_16_bit_file(self, bits):
+        ramp = (np.arange(1 << 16) >> 16 - bits).astype(np.uint16).reshape(256, 256)
+        expected = self.stock("qwen2_vl", [png(Image.fromarray((ramp >> bits - 8).astype(np.uint8)))])
+        assert_identical(self.fixed("deep_grey", "qwen2_vl", [png(Image.fromarray(ramp))]), expected)
 
     @parameterized.expand(TOWERS)
     def test_a_requests_own_max_pixels(self, family):
@@ -230,6 +176,21 @@ class TestVideos(FixTestCase):
         difference = (result["items"][0]["feature"].float() - made["pixel_values_videos"]).abs()
         # The older line has only a bilinear resize.
         self.assertLess(difference.mean() if is_old_line() else difference.max(), 0.01)
+
+    @parameterized.expand(
+        [(None, 12372), ({"size": {"shortest_edge": 4096, "longest_edge": 1 << 25}}, 16812)]
+    )
+    def test_qwen3_video_size_keeps_the_limit_on_a_clip(self, raised, tokens):
+        clip = join_clips(*[mp4_clip(1280, 720, 8, fps=2)] * 15)  # 60 seconds
+        options = {"mm_process_config": {"video": raised}} if raised else {}
+        with serving("qwen3_vl", "on,+fixes", **options) as processor:
+            result = processor.prepared([], [clip])
+            self.assertIn("qwen3_video_size", parts.used())
+            pixels = processor.sglang._processor.video_processor
+        limit = (raised or {"size": pixels.size})["size"]["longest_edge"]
+        height, width = qwen3_resize(120, 720, 1280, 2, 32, 4096, limit)
+        self.assertEqual(grids(result), [[60, height // 16, width // 16]])
+        self.assertEqual(len(result["input_ids"]), tokens)
 
     @parameterized.expand(product(QWENS[1:], (False, True)))
     def test_thin_videos(self, family, is_upright):

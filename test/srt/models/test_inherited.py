@@ -5,11 +5,10 @@ import inspect
 import pkgutil
 
 import torch
-from parameterized import parameterized
 
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding
-from sglang_vl_fastpath.testing.families import FAMILIES
+from sglang_vl_fastpath.testing.families import FAMILIES, family_named
 from support import TestCase
 from support.towers import build, run, tower_patches
 
@@ -23,7 +22,7 @@ def with_config(tower_class, config_class, family, **options):
     """Builds `tower_class` from the inheriting model's own configuration class."""
 
     def make(_):
-        config = pkgutil.resolve_name(config_class)(**FAMILIES[family].small_vision | options)
+        config = pkgutil.resolve_name(config_class)(**family_named(family).small_vision | options)
         config.num_dummy_heads = 0
         return tower_class(config)
 
@@ -61,14 +60,14 @@ class TestInheritedModels(TestCase):
         tower = build("qwen3_vl", tower_class=make)
         assert_identical(run(tower, "on"), run(tower, "off"))
 
-    @parameterized.expand(
-        [
-            "points_v15_chat:Qwen2VisionTransformerForNavitPOINTS",
-            "glm5_next:Glm5NextVisionModel",
-        ]
-    )
-    def test_towers_with_their_own_forward_keep_every_method(self, name):
-        tower_class = model(name)
+    def test_glm_5_next_inherits_a_patched_forward_and_gets_stock(self):
+        config = "transformers.models.glm_ocr.configuration_glm_ocr:GlmOcrVisionConfig"
+        make = with_config(model("glm5_next:Glm5NextVisionModel"), config, "glm_ocr", swiglu_limit=10.0)
+        tower = build("glm_ocr", tower_class=make)
+        assert_identical(run(tower, "on"), run(tower, "off"))
+
+    def test_a_tower_with_its_own_forward_keeps_every_method(self):
+        tower_class = model("points_v15_chat:Qwen2VisionTransformerForNavitPOINTS")
 
         def methods():
             # These two only compile kernels after calling stock, and not for a subclass.

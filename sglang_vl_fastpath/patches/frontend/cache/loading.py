@@ -172,7 +172,7 @@ def _media(options: Options) -> dict[str, list[object]]:
 
 
 def _url(given: object) -> object:
-    return getattr(given, "url", given)
+    return getattr(given, "url", given)  # and not a dict's, which SGLang's loader refuses
 
 
 def _options(given: object) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.frontend.checks import items, prompt
-from sglang_vl_fastpath.patches.frontend.checks.diagnosis import EXPANDED, cause_of
+from sglang_vl_fastpath.patches.frontend.checks.diagnosis import cause_of
 
 
 def check_request(call: Call) -> None:
@@ -20,8 +20,8 @@ def naming_the_cause(call: Call | None) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if call and call.is_checked and call.is_expanded:
-            raise ValueError(f"{error} {EXPANDED}") from error
+        if call and call.is_checked and call.hint:
+            raise ValueError(f"{str(error).rstrip('.')}. {call.hint}") from error
         raise
     except Exception as error:
         if call and call.is_checked and (cause := cause_of(error, call)):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from PIL import Image
 
-from sglang_vl_fastpath.patches.families import WHOLE_PROCESSORS
+from sglang_vl_fastpath.patches.families import GLM, QWEN
 from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.frontend.checks.items import grid_fault
 
@@ -19,10 +19,7 @@ _VIDEO_DECODERS = (
     "decord",
     "sglang.srt.utils.video_decoder",
     "sglang_vl_fastpath.media.frames",
-)
-EXPANDED = (
-    "The prompt's pad tokens are already expanded. "
-    "Send one for each image and video, or start the server with +expanded_ids."
+    "sglang_vl_fastpath.media.in_order",
 )
 _MOST_DETAIL = 200
 _SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
@@ -51,15 +48,15 @@ def cause_of(error: Exception, call: Call) -> str | None:
         for frame, _ in traceback.walk_tb(one.__traceback__)
     ]
     if any(module.startswith(_VIDEO_DECODERS) for module in modules):
+        if call.hint:
+            return f"The video cannot be decoded ({detail}). {call.hint}"
         return (
             "The video cannot be decoded. It may be damaged, change its resolution midway, "
             f"or lack the key frames that seeking needs. Encode it again ({detail})."
         )
     if any(module.startswith("PIL.") for module in modules):
         return f"The image cannot be decoded ({detail})."
-    return _bad_ids(call) or (
-        EXPANDED if call.is_expanded else _not_a_file(call, detail) or _miscounted(call)
-    )
+    return _bad_ids(call) or call.hint or _not_a_file(call, detail) or _miscounted(call)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -99,8 +96,16 @@ def _miscounted(call: Call) -> str | None:
                 f"The prompt has {pads} {call.pad(kind)} for {len(some)} {kind}(s). "
                 "It needs exactly one for each, and none in the text itself."
             )
-    marks = call.processor.tokenizer.decode(call.prompt) if isinstance(call.prompt, list) else call.prompt
-    for kind, (start, end) in WHOLE_PROCESSORS[type(call.processor).__name__].marks.items():
-        if marks.count(start + call.pad(kind) + end) != len(call.media[kind]):
+    return _misplaced(call)
+
+
+def _misplaced(call: Call) -> str | None:
+    text = call.processor.tokenizer.decode(call.prompt) if isinstance(call.prompt, list) else call.prompt
+    marks = (GLM if call.is_glm else QWEN).marks
+    for kind, (start, end) in marks.items():
+        if text.count(placeholder := start + call.pad(kind) + end) != len(call.media[kind]):
             return f"Each {call.pad(kind)} in the prompt must stand between {start} and {end}."
+        text = text.replace(placeholder, " ")
+    for mark in (mark for pair in marks.values() for mark in pair if mark in text):
+        return f"The prompt has {mark} in its text. That token may stand only around a pad token."
     return None

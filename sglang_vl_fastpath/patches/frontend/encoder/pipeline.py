@@ -13,7 +13,13 @@ from typing import Any
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.families import QWEN, family_of
-from sglang_vl_fastpath.patches.fixes import qwen3_video_size, request_options, video_time
+from sglang_vl_fastpath.patches.fixes import (
+    frame_lists,
+    image_limits,
+    qwen3_video_size,
+    request_options,
+    video_time,
+)
 from sglang_vl_fastpath.patches.fixes.call import CALL, Call
 from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
 from sglang_vl_fastpath.patches.frontend.checks import around
@@ -34,7 +40,8 @@ async def _prepare(
         if checks := patch.sibling("qwen_checks"):
             checks.ran()
         call = Call(patch, owner, "", {"image": [], "video": [], kind: list(mm_items)}, checks is not None)
-        request_options.gather(call, None)  # correct
+        frame_lists.split_sequences(call)  # correct
+        request_options.gather(call, None)
         mm_items = list(map(_as_sent, call.media[kind]))
 
     async def make(chosen: dict[int, object]) -> Any:
@@ -61,7 +68,7 @@ images, videos = partial(_prepare, "image"), partial(_prepare, "video")
 async def load_images(site: Site, self: upstream.Preprocessor, mm_items: object) -> object:
     loaded = SimpleNamespace(images=await site.original(self, mm_items))
     if call := CALL.get():
-        request_options.shrink_images(call, loaded)
+        image_limits.follow(call, loaded)
     return loaded.images
 
 

@@ -31,6 +31,7 @@ ENCODER_PATCHES = (
         reads=protocols("Preprocessor", "Context", "Stopping", "ImageLoader"),
         needs=_STAGES,
         uses=_STAGES,
+        carries=_STAGES,
         is_internal=True,
         roles=("encoder",),
     ),
@@ -48,6 +49,7 @@ ENCODER_PATCHES = (
         },
         reads=protocols("Receiver"),
         needs=("request_options",),
+        carries=("request_options",),
         is_internal=True,
     ),
 )

@@ -33,6 +33,7 @@ class Owner:
         self._processor.image_processor = preprocessor.image_processor
         self._processor.video_processor = preprocessor.video_processor
         self.image_config, self.video_config = (preprocessor.vision_config[k] for k in ("image", "video"))
+        self.io_executor, self._load_single_item = preprocessor.io_executor, preprocessor._load_single_item
 
     def _is_preprocessed_input(self, data: object) -> bool:
         return isinstance(data, dict) and "url" not in data

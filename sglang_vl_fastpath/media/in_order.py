@@ -1,0 +1,111 @@
+"""Decodes a clip from its start and never seeks, for containers in which a seek finds the wrong frame."""
+
+import contextlib
+import os
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sglang_vl_fastpath.media import job
+
+Source = bytes | str  # a file's content or its path
+
+_TS_PACKET = 188
+_FIRST_PACKETS = 2  # a codec that reorders holds back at least its first frame
+_MOST_THREADS = 16
+
+
+def indexes_by_decoding_order(source: Source) -> bool:
+    """MPEG-TS (with or without time codes), MPEG-PS and AVI."""
+    head = _head(source)
+    strides = ((0, _TS_PACKET), (4, _TS_PACKET + 4))
+    is_ts = any(head[start::stride][:3] == b"GGG" for start, stride in strides)
+    return is_ts or head.startswith(b"\0\0\1\xba") or _is_avi(head)
+
+
+def reorders(source: Source) -> bool:
+    """Whether frames come out later than their packets go in, as B-frames make them."""
+    demuxer = _open(source)
+    decoder = demuxer.streams[0].make_decoder("cpu")
+    return not all(_decoded(decoder, packet) for packet in islice(demuxer, _FIRST_PACKETS))
+
+
+def times_of(source: Source) -> list[float]:
+    """When each frame is shown, in seconds. This reads the packets, and decodes none."""
+    return _open(source).streams[0].scan().pts_seconds.tolist()
+
+
+class InOrder:
+    """Stands in for torchcodec's `VideoDecoder`. It converts only the frames that are asked for."""
+
+    def __init__(self, source: Source, decoder: Any) -> None:
+        from torchcodec.decoders import ColorConverter
+
+        self.metadata, self._length = decoder.metadata, len(decoder)
+        self._source, self._converter = source, ColorConverter("cpu")
+        self._restart()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def get_frames_at(self, indices: Sequence[int]) -> SimpleNamespace:
+        return SimpleNamespace(data=torch.stack([self._frame(int(index)) for index in indices]))
+
+    def _restart(self) -> None:
+        self._frames, self._number, self._newest, self._asked = _numbered(self._source), -1, None, 0
+
+    def _frame(self, index: int) -> torch.Tensor:
+        """A frame that cannot be decoded is replaced by the next one, or at the end by the last."""
+        if index < self._asked:
+            self._restart()
+        self._asked = index
+        while self._number < index and (found := next(self._frames, None)):
+            job.raise_if_cancelled()
+            self._number, self._newest = found
+        if self._newest is None:
+            raise ValueError("The video cannot be decoded: it has no frame to start from.")
+        return self._converter.convert(self._newest).data.permute(1, 2, 0)
+
+
+def _numbered(source: Source) -> Iterator[tuple[int, Any]]:
+    """Sound times keep the numbers right where frames are lost, as when a recording starts anywhere."""
+    times = [] if _is_avi(_head(source)) else times_of(source)  # AVI stores none
+    are_sound, number = times and len(set(times)) == len(times), -1
+    for frame in _frames(source):
+        number = max(number + 1, bisect_left(times, frame.pts_seconds - 1e-6) if are_sound else 0)
+        yield number, frame
+
+
+def _frames(source: Source) -> Iterator[Any]:
+    demuxer, threads = _open(source), min(os.cpu_count() or 1, _MOST_THREADS)
+    decoder = demuxer.streams[0].make_decoder("cpu", num_ffmpeg_threads=threads)
+    for packet in demuxer:
+        yield from _decoded(decoder, packet)
+    yield from decoder.drain()
+
+
+def _decoded(decoder: Any, packet: object) -> list[Any]:
+    with contextlib.suppress(RuntimeError):  # a player, too, goes on after a damaged packet
+        return decoder.decode(packet)
+    return []
+
+
+def _open(source: Source) -> Any:
+    from torchcodec.decoders import Demuxer
+
+    return Demuxer(source)
+
+
+def _head(source: Source) -> bytes:
+    if isinstance(source, bytes):
+        return source[: 3 * _TS_PACKET]
+    with open(source, "rb") as file:
+        return file.read(3 * _TS_PACKET)
+
+
+def _is_avi(head: bytes) -> bool:
+    return head[:4] + head[8:12] == b"RIFFAVI "

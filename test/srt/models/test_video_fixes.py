@@ -1,0 +1,168 @@
+"""The right frames at the right times, however a video is stored or sent."""
+
+import base64
+import io
+from itertools import product
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from parameterized import parameterized
+from PIL import Image
+
+from sglang_vl_fastpath.patcher import applied
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.families import TOWERS
+from sglang_vl_fastpath.testing.parts import grids
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
+from support import needs_sglang
+from support.faults import numbered_clip, serving
+from support.fixes import FixTestCase, png
+
+TIMED = ("qwen3_vl", "glm4v", "glm46v")
+REORDERED = [("mpegts", 3, "libx264"), ("avi", 2, "libx264")]
+FRAMES = [picture(140, 112, seed) for seed in range(6)]
+TWENTY = {"mm_process_config": {"video": {"nframes": 20}}}
+# Twenty frames in two seconds, and then one a second
+TICKS = (*range(20), *range(20, 120, 10))
+
+
+def sequence(frames):
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(frame).decode() for frame in frames)
+
+
+@needs_sglang
+class TestFrameOrder(FixTestCase):
+    @parameterized.expand(product(TOWERS, REORDERED))
+    def test_as_in_mp4(self, family, kind):
+        expected = self.stock(family, [], [numbered_clip(100, "mp4", *kind[1:])])
+        assert_identical(self.fixed("frame_order", family, [], [numbered_clip(100, *kind)]), expected)
+        self.assertEqual(self.numbers_of(family, expected)[:5], [0, 5, 10, 15, 20])
+
+    @parameterized.expand([("avi", 2, "mpeg4"), ("mpegts", 2, "mpeg2video"), ("vob", 2, "mpeg2video")])
+    def test_other_codecs(self, *kind):
+        result = self.fixed("frame_order", "qwen2_vl", [], [numbered_clip(100, *kind)], options=TWENTY)
+        self.assertEqual(self.numbers_of("qwen2_vl", result), np.linspace(0, 99, 20, dtype=int).tolist())
+
+    def test_a_recording_that_starts_between_key_frames(self):
+        """Its first fifteen frames cannot be decoded. The others keep their places."""
+        file = Path(parts.scratch(), "camera.ts")
+        file.write_bytes(numbered_clip(100, "mpegts", 3, skip=5))
+        result = self.fixed("frame_order", "qwen2_vl", [], [str(file)], options=TWENTY)
+        expected = np.linspace(5, 99, 20, dtype=int).clip(20).tolist()
+        self.assertEqual(self.numbers_of("qwen2_vl", result), expected)
+
+    @parameterized.expand(["qwen3_vl", "glm4v"])
+    def test_the_clips_on_which_stocks_seeks_depend_on_ffmpeg(self, family):
+        clip = Path(__file__).with_name("clips").joinpath("repeated_frame_85.ts").read_bytes()
+        with mock.patch("os.cpu_count", return_value=16), serving(family, "on,+fixes") as processor:
+            self.assertEqual(len(grids(processor.prepared([], [clip]))), 1)
+            self.assertIn("frame_order", parts.used())
+
+    @parameterized.expand(product(("qwen2_vl", "glm4v"), REORDERED))
+    def test_without_the_fix_the_log_names_it(self, family, kind):
+        with (
+            mock.patch.object(applied, "_reported", set()),
+            serving(family, "on") as processor,
+            self.assertLogs("sglang_vl_fastpath") as logs,
+        ):
+            try:
+                processor.prepared([], [numbered_clip(100, *kind)])
+            except ValueError as error:
+                self.assertRegex(str(error), r"^(?!.*damaged).*\+frame_order")
+        self.assertTrue(any("+frame_order or +fixes" in line for line in logs.output))
+
+
+@needs_sglang
+class TestFrameTimes(FixTestCase):
+    @parameterized.expand(product(TIMED, [("mp4", 0), ("matroska", 2), ("mpegts", 0)]))
+    def test_each_frame_has_its_own_time(self, family, kind):
+        clip = numbered_clip(len(TICKS), *kind, ticks=TICKS)
+        result = self.fixed("frame_times", family, [], [clip])
+        times = [TICKS[number] / 10 for number in self.numbers_of(family, result)]
+        pairs = zip(times[::2], times[1::2])
+        stamp = {"qwen3_vl": lambda a, b: float(f"{(a + b) / 2:.1f}"), "glm4v": lambda a, b: int(a)}
+        expected = [stamp.get(family, lambda a, b: a)(*pair) for pair in pairs]
+        self.assertEqual(self.stamps_of(family, result), expected)
+        stock = self.stock(family, [], [clip])
+        self.assertNotEqual(self.stamps_of(family, stock), expected)
+        assert_identical(result["items"][0]["feature"], stock["items"][0]["feature"])
+
+
+@needs_sglang
+class TestSingleFrame(FixTestCase):
+    @parameterized.expand(product(TOWERS[:3], ("mp4", "gif")))
+    def test_the_frame_is_there_twice(self, family, format):
+        clip = numbered_clip(1, "mp4") if format == "mp4" else encode_image(picture(160, 120), "GIF")
+        result = self.fixed("single_frame", family, [], [clip])
+        self.assertEqual(grids(result)[0][0], 1)
+        steps = result["items"][0]["feature"].view(len(result["items"][0]["feature"]), 3, 2, -1)
+        assert_identical(steps[:, :, 0].clone(), steps[:, :, 1].clone())
+        self.assertEqual(self.stamps_of(family, result), [0.0] * (family == "qwen3_vl"))
+        with serving(family, "on") as processor:
+            self.assertRaisesRegex(ValueError, r"one frame.*\+single_frame", processor.prepared, [], [clip])
+
+
+@needs_sglang
+class TestFrameLists(FixTestCase):
+    @parameterized.expand((*TOWERS, "glm46v"))
+    def test_urls_and_a_jpeg_sequence(self, family):
+        jpegs = [encode_image(frame, quality=95) for frame in FRAMES[:5]]
+        result = self.fixed("frame_lists", family, [], [[data_url(one) for one in jpegs]])
+        assert_identical(self.fixed("frame_lists", family, [], [sequence(jpegs)]), result)
+        if family.startswith("qwen"):
+            frames = self.makers_video(family, mp4_clip(140, 112, 6, fps=2))[0]  # sized as a file is
+            self.assertEqual(grids(result), self.grid_of(family, frames))
+        else:
+            decoded = [picture_of(one) for one in jpegs]
+            assert_identical(result, self.stock(family, [], [[*decoded, decoded[-1]]]))
+        with serving(family, "on") as processor:
+            for video in (sequence(jpegs), [data_url(one) for one in jpegs]):
+                self.assertRaisesRegex(ValueError, r"\+frame_lists", processor.prepared, [], [video])
+
+    @parameterized.expand(TOWERS[1:])
+    def test_beside_a_file_each_is_as_it_is_alone(self, family):
+        clip, stacked = mp4_clip(140, 112, 16, 4), np.stack(FRAMES)
+        forms = (
+            FRAMES,
+            stacked,
+            torch.from_numpy(stacked).permute(0, 3, 1, 2),
+            list(map(data_url, map(png, FRAMES))),
+        )
+        with serving(family, "exact,+frame_lists") as processor:
+
+            def values(*videos):
+                return torch.cat([item["feature"] for item in processor.prepared([], videos)["items"]])
+
+            for videos in [*((form, clip)[::order] for form in forms for order in (1, -1)), forms[1:3]]:
+                assert_identical(values(*videos), torch.cat([values(one) for one in videos]))
+            self.assertIn("frame_lists", parts.used())
+
+    @parameterized.expand(TIMED)
+    def test_a_list_has_the_rate_and_the_limits_that_it_is_given(self, family):
+        with serving(family, "exact,+fixes") as processor:
+            slow = processor.prepared([], [FRAMES], video_config={"sample_fps": 0.5})
+            fewer = processor.prepared([], [FRAMES], video_config={"max_frames": 4, "max_pixels": 13000})
+        self.assertEqual(self.stamps_of(family, slow), [1, 5, 9] if family == "qwen3_vl" else [0, 4, 8])
+        [[steps, height, width]] = grids(fewer)
+        self.assertEqual(steps, 2)
+        self.assertLessEqual(height * width * processor.family.patch_size**2, 13000)
+
+    @parameterized.expand(TOWERS[1:])
+    def test_bad_frames_get_a_400(self, family):
+        jpeg = encode_image(FRAMES[0])
+        bad = [sequence([jpeg, b"x"]), sequence([jpeg, b""]), sequence([jpeg] * 769), [data_url(jpeg), None]]
+        bad += [
+            sequence([jpeg, encode_image(picture(64, 64))]),
+            [data_url(jpeg), {"format": "processor_output"}],
+        ]
+        with serving(family, "on,+fixes") as processor:
+            for number, video in enumerate(bad):
+                with self.subTest(number):
+                    self.assertRaises(ValueError, processor.prepared, [], [video])
+
+
+def picture_of(jpeg):
+    return Image.open(io.BytesIO(jpeg)).convert("RGB")
