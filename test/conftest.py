@@ -24,6 +24,8 @@ LONGEST_FIRST = (
         "models/test_towers",
         "models/test_stepping_aside",
         "tools/test_measure",
+        "servers/test_savings",
+        "tools/test_demo",
     ),
 )
 

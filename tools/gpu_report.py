@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
-from bench import ops, report
-from bench.results import Results
+from sglang_vl_fastpath.commands.bench import ops, report
+from sglang_vl_fastpath.commands.bench.results import Results
 from sglang_vl_fastpath.testing.environment import sglang_environment
 
 ROOT = Path(__file__).resolve().parents[1]

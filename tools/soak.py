@@ -19,16 +19,16 @@ os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 import aiohttp
 
-from bench import soak_resources as resources
-from bench.small_shm import with_small_shm
-from bench.soak_resources import Usage
-from bench.soak_traffic import Request, Traffic
 from sglang_vl_fastpath.patcher.settings import switched_off
 from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.parts import checkpoint
 from sglang_vl_fastpath.testing.server import Server, generated_model_env, generated_model_flags
+from soaking import resources
+from soaking.resources import Usage
+from soaking.small_shm import with_small_shm
+from soaking.traffic import Request, Traffic
 
 HANG_SECONDS = 180
 GROWTH_LIMIT_MIB = 100

@@ -1,4 +1,4 @@
-"""`sglang-vl-fastpath status`, `verify` and `advise`."""
+"""`sglang-vl-fastpath status`, `verify`, `advise` and `bench`."""
 
 import argparse
 import importlib.util
@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.commands import status
@@ -31,6 +32,20 @@ def _run_with_sglang(
         return subprocess.run(line, env=sglang_environment(Path(folder)) | {VARIABLE: "off"}, stdout=stdout)
 
 
+def _module(name: str) -> ModuleType:
+    """One that needs more than the package's own dependencies."""
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as missing:
+        raise SystemExit(f"{missing}. docs/benchmarks.md says what to install.") from None
+
+
+def _bench(arguments: Sequence[str]) -> int:
+    os.environ[VARIABLE] = "off"  # each side sets its own
+    sglang_vl_fastpath.revert()
+    return _module("bench.main").main(arguments)
+
+
 def _patch_names(text: str) -> list[str]:
     names, known = [name.strip().lower() for name in text.split(",")], [patch.name for patch in PATCHES]
     if unknown := [name for name in names if name not in known]:
@@ -39,7 +54,10 @@ def _patch_names(text: str) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("sglang-vl-fastpath", epilog=f"All commands follow {VARIABLE}.")
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "bench":  # which has a parser of its own
+        return _bench(argv[1:])
+    parser = argparse.ArgumentParser("sglang-vl-fastpath", epilog=f"The first three follow {VARIABLE}.")
     parser.add_argument("--version", action="version", version=sglang_vl_fastpath.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     shown = commands.add_parser("status", help="say which patches apply to the installed SGLang")
@@ -61,8 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     advise = commands.add_parser(
         "advise",
-        help="suggest SGLang's settings for this card, a model and its flags",
-        usage="%(prog)s [--measure] --model-path MODEL [SGLang's other flags]",
+        help="suggest settings for a running server's traffic, or for this card and a model",
+        usage="%(prog)s --url URL | [--measure] --model-path MODEL [SGLang's other flags]",
         allow_abbrev=False,
     )
     advise.add_argument(
@@ -70,10 +88,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="also time the model's tower here, under each setting and attention back end (up to 3 minutes)",
     )
+    advise.add_argument("--url", help="of a running server with --enable-metrics: what it saves and repeats")
+    commands.add_parser("bench", help="compare two servers on your own traffic, or time the ops")
     args, flags = parser.parse_known_args(argv)
     if args.command == "advise":
+        if args.url and (flags or args.measure):
+            advise.error("--url takes no other flag, since the server tells its own")
+        if args.url:
+            return _module("savings").main(args.url)
         if not flags:
-            advise.error("give the flags that you start SGLang with, at least --model-path")
+            advise.error("give --url, or the flags that you start SGLang with, at least --model-path")
         return _run_with_sglang("advise", *["--measure"] * args.measure, *flags).returncode
     if flags and not args.model_path:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")

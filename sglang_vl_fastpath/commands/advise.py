@@ -95,24 +95,23 @@ def _decode_interval(server: Server) -> Iterator[Advice]:
 
 
 def _caches(server: Server) -> Iterator[Advice]:
-    caches = {
-        "SGLANG_VLM_CACHE_SIZE_MB=0": server.embedding_cache_mb,
+    has_a_cache = server.embedding_cache_mb or server.preprocess_cache_mb
+    if not (server.is_large_hopper_qwen3 and server.may_choose_ipc and has_a_cache):
+        return
+    kept = f"SGLANG_VLM_CACHE_SIZE_MB={server.embedding_cache_mb}"
+    changes = {
         "--mm-preprocess-cache-size-mb 0": server.preprocess_cache_mb,
+        "--mm-feature-transport cuda_ipc": server.embedding_cache_mb,
     }
-    could_use_ipc = server.is_large_hopper_qwen3 and server.may_choose_ipc
-    if could_use_ipc and (change := " ".join(name for name, size in caches.items() if size)):
-        yield Advice(
-            change,
-            "Either of SGLang's own media caches turns its automatic cuda_ipc transport off, so features "
-            "cross the host. media_cache and encode_once do most of their work, and leave cuda_ipc on.",
-            "cuda_ipc takes a pool of GPU memory. Without the embedding cache, media that comes again "
-            "behind another prefix goes through the tower again.",
-            _READ,
-            (
-                f"--first-flags=SGLANG_VLM_CACHE_SIZE_MB={server.embedding_cache_mb}",
-                *_trying(change, "image", "same_pages"),
-            ),
-        )
+    yield Advice(
+        change := " ".join(flag for flag, size in changes.items() if size),
+        "Either of SGLang's own media caches turns its automatic cuda_ipc transport off, so features cross "
+        "the host. media_cache does the preprocessing cache's work, and the flag keeps cuda_ipc beside the "
+        "embedding cache.",
+        "cuda_ipc takes a pool of GPU memory.",
+        _READ,
+        (f"--first-flags={kept}", *_trying(f"{kept} {change}", "image", "same_pages", "agent_window")),
+    )
 
 
 def _dp_encoder(server: Server) -> Iterator[Advice]:
@@ -240,9 +239,7 @@ def _show(number: int, advice: Advice, flags: Sequence[str], setting: str) -> No
     for name in _NOT_FOR_A_BENCHMARK:
         dropping.add_argument(name)
     shared = [flag for flag in dropping.parse_known_args(flags)[1] if f"--first-flags={flag}" not in own]
-    print(
-        "   Check:    python tools/benchmark.py serve", shlex.join([*shared, f"--baseline={setting}", *own])
-    )
+    print("   Check:    sglang-vl-fastpath bench serve", shlex.join([*shared, f"--baseline={setting}", *own]))
 
 
 def main(setting: str, flags: Sequence[str]) -> int:
@@ -261,6 +258,9 @@ def main(setting: str, flags: Sequence[str]) -> int:
     _say_what_it_gets(model, setting)
     for number, advice in enumerate(found, 1):
         _show(number, advice, flags, without_strict(setting))  # or a check's first server might not start
+    print(
+        "\nThe right cache sizes depend on your traffic. `advise --url` works them out from a running server."
+    )
     if measures and server.tower:
         return measure(
             Subject(server.tower, server.attention, server.is_sharded), model_config, setting, flags, deadline

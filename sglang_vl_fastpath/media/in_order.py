@@ -1,10 +1,11 @@
 """Decodes a clip from its start and never seeks, for containers in which a seek finds the wrong frame."""
 
 import contextlib
+import copy
 import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,16 +15,17 @@ from sglang_vl_fastpath.media import job
 
 Source = bytes | str  # a file's content or its path
 
-_TS_PACKET = 188
+_TS_PACKETS = (188, 192)  # bytes, without and with a time code. Each starts with a G
+_HEAD = 1024
+_EARLIEST = -1e9  # seconds. FFmpeg marks a missing time with the least integer
 _FIRST_PACKETS = 2  # a codec that reorders holds back at least its first frame
 _MOST_THREADS = 16
 
 
 def indexes_by_decoding_order(source: Source) -> bool:
-    """MPEG-TS (with or without time codes), MPEG-PS and AVI."""
+    """MPEG-TS, which may be cut at any byte, MPEG-PS and AVI."""
     head = _head(source)
-    strides = ((0, _TS_PACKET), (4, _TS_PACKET + 4))
-    is_ts = any(head[start::stride][:3] == b"GGG" for start, stride in strides)
+    is_ts = any(head[start::size][:4] == b"GGGG" for size in _TS_PACKETS for start in range(size))
     return is_ts or head.startswith(b"\0\0\1\xba") or _is_avi(head)
 
 
@@ -35,8 +37,9 @@ def reorders(source: Source) -> bool:
 
 
 def times_of(source: Source) -> list[float]:
-    """When each frame is shown, in seconds. This reads the packets, and decodes none."""
-    return _open(source).streams[0].scan().pts_seconds.tolist()
+    """When each frame is shown, in seconds, or nothing if the file does not say. This decodes no packet."""
+    times = _open(source).streams[0].scan().pts_seconds.tolist()
+    return times if all(a < b for a, b in pairwise([_EARLIEST, *times])) else []
 
 
 class InOrder:
@@ -45,7 +48,12 @@ class InOrder:
     def __init__(self, source: Source, decoder: Any) -> None:
         from torchcodec.decoders import ColorConverter
 
-        self.metadata, self._length = decoder.metadata, len(decoder)
+        self.metadata, self._length = copy.copy(decoder.metadata), len(decoder)
+        self._times = times_of(source)
+        if not self._times and self.metadata.average_fps_from_header:  # the average comes from those times
+            self.metadata.average_fps = self.metadata.average_fps_from_header
+        if _is_avi(_head(source)):  # whose times are those of decoding
+            self._times = []
         self._source, self._converter = source, ColorConverter("cpu")
         self._restart()
 
@@ -56,7 +64,12 @@ class InOrder:
         return SimpleNamespace(data=torch.stack([self._frame(int(index)) for index in indices]))
 
     def _restart(self) -> None:
-        self._frames, self._number, self._newest, self._asked = _numbered(self._source), -1, None, 0
+        self._frames, self._number, self._newest, self._asked = (
+            _numbered(self._source, self._times),
+            -1,
+            None,
+            0,
+        )
 
     def _frame(self, index: int) -> torch.Tensor:
         """A frame that cannot be decoded is replaced by the next one, or at the end by the last."""
@@ -71,12 +84,11 @@ class InOrder:
         return self._converter.convert(self._newest).data.permute(1, 2, 0)
 
 
-def _numbered(source: Source) -> Iterator[tuple[int, Any]]:
-    """Sound times keep the numbers right where frames are lost, as when a recording starts anywhere."""
-    times = [] if _is_avi(_head(source)) else times_of(source)  # AVI stores none
-    are_sound, number = times and len(set(times)) == len(times), -1
+def _numbered(source: Source, times: Sequence[float]) -> Iterator[tuple[int, Any]]:
+    """The `times` keep the numbers right where frames are lost, as when a recording starts anywhere."""
+    number = -1
     for frame in _frames(source):
-        number = max(number + 1, bisect_left(times, frame.pts_seconds - 1e-6) if are_sound else 0)
+        number = max(number + 1, bisect_left(times, frame.pts_seconds - 1e-6))
         yield number, frame
 
 
@@ -102,9 +114,9 @@ def _open(source: Source) -> Any:
 
 def _head(source: Source) -> bytes:
     if isinstance(source, bytes):
-        return source[: 3 * _TS_PACKET]
+        return source[:_HEAD]
     with open(source, "rb") as file:
-        return file.read(3 * _TS_PACKET)
+        return file.read(_HEAD)
 
 
 def _is_avi(head: bytes) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from sglang_vl_fastpath.media.admission import Release
 from sglang_vl_fastpath.media.byte_tables import Tables
+from sglang_vl_fastpath.media.tally import Tally
 
 _T = TypeVar("_T")
 
@@ -100,6 +101,7 @@ class Job:
     claim: Claim | None = None
     pixel_dtype: torch.dtype | None = None  # that SGLang will cast to, while its processor runs
     tables: Tables | None = None  # if its media may travel as bytes
+    tally: Tally | None = None
 
     @property
     def admitted(self) -> Claim | None:
@@ -117,6 +119,11 @@ def current() -> Job:
 def begin(client: Client | None) -> None:
     """Start a job in the calling task. The prompts of a batch each continue it on their own."""
     JOB.set(Job(client))
+
+
+def timing(**shares: float) -> contextlib.AbstractContextManager[None]:
+    """Around work on the current request's media, with each kind's share of it."""
+    return tally.timing(shares) if (tally := current().tally) else contextlib.nullcontext()
 
 
 def stand_in(*size: int) -> torch.Tensor:

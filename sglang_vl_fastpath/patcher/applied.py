@@ -92,10 +92,14 @@ class AppliedPatch:
         return metrics.is_started or name not in _reported or self.sibling(name) is not None
 
     def ran(self) -> None:
+        self.tried()
+        metrics.FAST_CALLS.add(1, self.record.name)
+
+    def tried(self) -> None:
+        """The patch serves a call, and only its outcome will show whether that made it faster."""
         if not self.calls:
             logger.info("using %s", self.record.name)
         self.calls += 1
-        metrics.FAST_CALLS.add(1, self.record.name)
 
     def step_aside(self, reason: str) -> None:
         """Say, once for each reason, that stock's code serves a call."""

@@ -2,11 +2,13 @@
 
 import dataclasses
 import importlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.transforms import InterpolationMode
 
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
@@ -55,3 +57,17 @@ def has_packets(fix: AppliedPatch | None) -> bool:
     if fix:
         fix.step_aside("it needs torchcodec with a Demuxer, as in 0.17, and FFmpeg's libraries")
     return False
+
+
+def pixels_by_kind(loaded: upstream.Loaded) -> dict[str, int]:
+    """Of the media that is still to be resized. A stand-in has none."""
+    kinds = {"image": loaded.images, "video": loaded.videos}
+    return {kind: sum(map(_pixels, media or ())) for kind, media in kinds.items()}
+
+
+def _pixels(media: object) -> int:
+    if isinstance(media, Image.Image):
+        return media.width * media.height
+    if isinstance(media, list | tuple):
+        return sum(_pixels(frame) for frame in media if not isinstance(frame, list | tuple))
+    return math.prod(media.shape) // 3 if isinstance(media, np.ndarray | torch.Tensor) else 0

@@ -133,7 +133,6 @@ QWEN = ProcessorFamily(
     has_image_cache=True,
     marks=dict.fromkeys(("image", "video"), ("<|vision_start|>", "<|vision_end|>")),
     check_wraps={
-        f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch": adapter("fixes.identities:of_images"),
         f"{_QWEN_MODULE}:QwenVLImageProcessor._artifact_key": adapter("fixes.image_limits:note_the_key"),
         f"{_QWEN_MODULE}:smart_resize": adapter("fixes.thin_videos:smart_resize"),
         f"{_QWEN_MODULE}:QwenVLImageProcessor.legacy_load_mm_data": adapter(

@@ -581,6 +581,16 @@ class Pausing(Protocol):
     def pause_generation(self, *args: object) -> object: ...
 
 
+@defined_in(f"{_SRT}.managers.scheduler:Scheduler")
+class Emptying(Protocol):
+    def flush_cache(self, *args: object) -> bool: ...
+
+
+@defined_in(f"{_SRT}.environ:Envs")
+class CacheSize(Protocol):
+    SGLANG_VLM_CACHE_SIZE_MB: Any
+
+
 @defined_in(f"{_SRT}.entrypoints.engine")
 class Launching(Protocol):
     SCHEDULER_PIDS_ARG: str

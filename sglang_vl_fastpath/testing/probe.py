@@ -11,12 +11,24 @@ import wrapt
 
 CACHE_SCALE = "FASTPATH_PROBE_CACHE_SCALE"
 MARK = "fastpath-probe[pid {}] encodes {}"
+COUNT_FRAMES = "FASTPATH_PROBE_FRAMES"
+FRAMES_MARK = "fastpath-probe decodes {} frames"
 _PATCHES_A_TOKEN = 4
 
 
 def activate() -> None:
     wrapt.register_post_import_hook(_watch, "sglang.srt.managers.mm_schedule")
     wrapt.register_post_import_hook(_scale_cache, "sglang.srt.mem_cache.multimodal_cache")
+    if os.environ.get(COUNT_FRAMES):
+        wrapt.register_post_import_hook(_watch_frames, "torchcodec.decoders")
+
+
+def _watch_frames(module: Any) -> None:
+    @wrapt.patch_function_wrapper(module, "VideoDecoder.get_frames_at")
+    def _(decode: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
+        frames = decode(*args, **kwargs)
+        os.write(sys.stderr.fileno(), f"{FRAMES_MARK.format(len(frames.data))}\n".encode())
+        return frames
 
 
 def _watch(module: Any) -> None:

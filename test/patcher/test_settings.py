@@ -26,7 +26,7 @@ class TestSettings(unittest.TestCase):
             ("on,-deep_grey,+fixes", DEFAULT | FIXES - {"deep_grey"}),
             ("off,+fixes", set()),
             ("off,+fixes,+triton,+qwen_mrope", {"qwen_mrope"}),
-            ("off,+fixes,+qwen_checks", {"qwen_checks"} | FIXES - {"long_videos"}),
+            ("off,+fixes,+qwen_checks", {"qwen_checks"} | FIXES - {"long_videos", "glm_server_limits"}),
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
             ("off,+cu_seqlens", {"cu_seqlens"}),
@@ -47,7 +47,8 @@ class TestSettings(unittest.TestCase):
             ("off,+glm_media", {"processor_setup", "glm_pipeline"}),
             (
                 "off,+qwen_checks",
-                {"processor_setup", "image_loading", "qwen_pipeline", "qwen_corrections", "encoder_pipeline"},
+                {"processor_setup", "image_loading", "qwen_pipeline", "qwen_corrections"}
+                | {"encoder_pipeline", "chat_requests"},
             ),
         ]
     )

@@ -15,10 +15,11 @@ from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import ServerError
+from support import run_python
 from support.servers import SERVE, ServerTestCase, ask, booted, server_for
 
 FAMILY = "qwen3_vl"
-PAGE = Path(__file__).parents[2] / "docs/deployment.md"
+PAGE = Path(__file__).parents[2] / "docs/monitoring.md"
 HOOK_A_TOWER = """
 from sglang.srt.models.{} import {} as Tower
 stock = Tower.forward
@@ -84,6 +85,8 @@ class TestReports(ServerTestCase):
             self.assertIn("skipped glm4v_layout", quiet.log())
             patched = set().union(*quiet.patches("patched").values())
             self.assertEqual(patched & {"qwen_media", "disconnects", "media_cache"}, {"media_cache"})
+            done = run_python("-m", "sglang_vl_fastpath", "advise", "--url", quiet.url)
+            self.assertEqual((done.returncode, "has no metrics" in done.stderr), (2, True), done.stderr)
             self.assertEqual([has_metrics_files(one) for one in (server, quiet)], [True, False])
 
     def check_the_metrics(self, server):
@@ -102,17 +105,32 @@ class TestReports(ServerTestCase):
         self.assertEqual(grown["video_admission_wait_seconds_count",], 1)
         self.assertEqual(grown["fast_calls_total", "qwen_checks"], 2)  # from the HTTP process
         self.assertEqual(grown["fast_calls_total", "qwen3_vl_layout"], 1)  # from the scheduler
+        self.assertEqual(grown["fast_calls_total", "media_cache"], 1)  # the hit, and not the miss
+        self.assertAlmostEqual(grown["saved_seconds_total", "video"], grown["prepare_seconds_total", "video"])
+        self.assertTrue(grown["saved_seconds_total", "video"] and not grown["prepare_seconds_total", "image"])
+        self.assertEqual(
+            (grown["tower_passes_total", "video"], grown["patches_encoded_again_total", "video"]), (1, 0)
+        )
 
         for seed in range(6):
             ask(server, answers.request(FAMILIES[FAMILY], [encode_image(picture(640, 640, seed))]))
         after = scrape(server)
         self.assertTrue(after["cache_evictions_total",] and 0 < after["cache_bytes",] <= 24 << 20, after)
         self.assertEqual(after.keys(), before.keys())  # no request adds a series
+        left = {key[1] for key, value in (after - before).items() if key[0] == "stock_calls_total"}
+        self.assertEqual(left, set())  # so the canary's query is silent for ordinary requests
+        ask(server, video)
+        stray = video | {"text": video["text"] + "<|vision_start|>"}  # which finds its video in the cache
+        before_it = scrape(server)
+        self.assertEqual(server.post("/generate", stray).status_code, 400)
+        grown = scrape(server) - before_it
+        self.assertEqual((grown["cache_hits_total",], grown["fast_calls_total", "media_cache"]), (1, 0))
         server.post("/flush_cache?timeout=60").raise_for_status()
         self.assertEqual(scrape(server)["cache_bytes",], 0)
 
-        documented = set(re.findall(r"sglang_vl_fastpath_(\w+)", PAGE.read_text()))
-        self.assertLessEqual(documented, {name for name, *_ in after})
+        series = re.findall(r"(?m)^\| (`.*?) \|", PAGE.read_text())
+        documented = set(re.findall(r"`(\w+)`", " ".join(series)))
+        self.assertEqual(documented, {name for name, *_ in after if not name.endswith(("_sum", "_count"))})
 
 
 class TestStrict(ServerTestCase):

@@ -1,6 +1,7 @@
 """The wheel and a git install, outside the checkout."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from sglang_vl_fastpath.commands.bench.workloads import chat
 from support import run_python
 from support.servers import ServerTestCase, ask_all, server_for, stock_answers_for
 from support.verify import EVERYTHING, assert_every_patch_is_checked
@@ -76,6 +78,14 @@ class TestPackaging(ServerTestCase):
         records = ("RECORD", "direct_url.json", "uv_cache.json", "uv_build.json")  # of where it came from
         return {path: path.read_bytes() for path in package if path.name not in records}
 
+    def check_bench(self, python, server):
+        (file := self.folder / "requests.jsonl").write_text(json.dumps({"messages": chat("hello")}))
+        flags = ["--replay", file, "--first-url", server.url, "--second-url", server.url, "--rounds", "2"]
+        command = [*python, self.venv / "bin/sglang-vl-fastpath", "bench", *flags]
+        done = subprocess.run(command, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stderr[-3000:])
+        self.assertRegex(done.stdout, r"replay +TTFT median(?s:.*)8 of 8(?s:.*)has no metrics")
+
     def test_installs_serves_verifies_and_uninstalls(self):
         before = files(self.venv)
         uv("pip", "install", "--no-deps", "--python", self.python, self.git_url())
@@ -101,6 +111,7 @@ class TestPackaging(ServerTestCase):
         assert_every_patch_is_checked(self, verify)
         self.assert_agree(ask_all(server.wait(600), FAMILY), stock_answers_for(FAMILY), "on")
         self.assert_used(server, FAMILY, "on")
+        self.check_bench(python, server)
         server.stop()
 
         call("chmod", "-R", "u+w", self.site)

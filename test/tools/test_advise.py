@@ -3,15 +3,12 @@
 import json
 import re
 import shlex
-import sys
 import unittest
-from unittest import mock
 
 from parameterized import parameterized
 
-import benchmark
-from bench import sides
 from sglang_vl_fastpath.commands.advise import RULES, Server
+from sglang_vl_fastpath.commands.bench import main, sides
 from sglang_vl_fastpath.testing import parts
 from support import run_python
 from support.cards import pretending
@@ -54,7 +51,7 @@ CASES = {
             "on,+fixes",
             INTERVAL,
             {"SGLANG_VLM_CACHE_SIZE_MB": "100"},
-            ["SGLANG_VLM_CACHE_SIZE_MB=0"],
+            ["--mm-feature-transport cuda_ipc"],
         ),
         ("qwen2_5_vl", "on,+fixes", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, NO_GRAPH]),
         ("glm4v", "on,+fixes,strict", "", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [NO_GRAPH]),
@@ -93,9 +90,10 @@ class TestAdvise(unittest.TestCase):
         done = run_python("-c", SEVERAL, input=json.dumps(runs), setting="off", env=pretending(card))
         self.assertEqual(done.returncode, 0, done.stderr[-3000:])
         self.assertEqual(list(map(changes, done.stdout.split("RUN")[1:])), [case[-1] for case in CASES[card]])
-        for line in re.findall(r"Check: +python (.*)", done.stdout):
-            with mock.patch.object(sys, "argv", shlex.split(line)):
-                args = benchmark.parse_arguments()
+        checks = re.findall(r"Check: +sglang-vl-fastpath bench (.*)", done.stdout)
+        self.assertEqual(len(checks), len(re.findall(r"(?m)^\d+\. ", done.stdout)))
+        for line in checks:
+            args = main.parse_arguments(shlex.split(line))
             first, second = sides.choose(args.baseline, args.setting, [], args.first_flags, args.second_flags)
             self.assertNotEqual(first[1:], second[1:], line)
             self.assertLessEqual(dict(second.env).keys(), dict(first.env).keys(), line)  # no default decides

@@ -18,10 +18,20 @@ import numpy as np
 import psutil
 from parameterized import parameterized
 
-import benchmark
-from bench import client, folder, memory, report, serve, sides, timing, workloads
-from bench.results import Results, Row
-from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.commands.bench import (
+    client,
+    folder,
+    main,
+    memory,
+    replay,
+    report,
+    serve,
+    sides,
+    timing,
+    workloads,
+)
+from sglang_vl_fastpath.commands.bench.results import Results, Row
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server
 from support import run_python
 from support.cards import pretending
@@ -60,6 +70,11 @@ class TestStatistics(unittest.TestCase):
         self.assertEqual(report.describe(row([4], [])), "needs more rounds")
         self.assertRegex(report.describe(row([4, 4.1, 4, 9], [1, 1, 1])), r"^4.03x \(3.\d+ to 4.\d+\)$")
 
+    def test_a_gain_against_the_medians_says_why(self):
+        self.assertRegex(
+            report.describe(row([9, 10, 40], [11, 11, 11])), r"1\.\d+x.*medians point the other way"
+        )
+
     def test_memory_is_a_difference(self):
         rise = Row("m", "image", "rise", "MiB", {"stock": [244, 245, 246], "fastpath": [0.6, 0, 1.5]})
         self.assertEqual(report.describe(rise), "-244 MiB (-249 to -240)")
@@ -92,7 +107,7 @@ class TestWorkloads(unittest.TestCase):
             workload = workloads.generated(name, 0, 2, scale=2)
             for number in (-1, 0, 1):
                 sent = [url for messages in workload.requests(number) for url in media(messages)]
-                urls += set(sent) if workload.repeats_media else sent
+                urls += set(sent) if workload.repeats_media or workload.is_a_sequence else sent
         self.assertEqual(len(urls), len(set(urls)))
 
     @parameterized.expand(
@@ -111,6 +126,11 @@ class TestWorkloads(unittest.TestCase):
         self.assertEqual([len(set(media(turn))) for turn in later], later_items)
         self.assertEqual(len(set(media(later[-1])) - set(media(earlier[-1]))), new)
         self.assertEqual(len(set(map(str, earlier + later))), len(earlier + later))
+
+    def test_the_agent_keeps_its_last_three_screenshots(self):
+        turns = [media(turn) for turn in workloads.generated("agent_window", 0, 1).requests(0)]
+        shots = [turn[-1] for turn in turns]
+        self.assertEqual((len(set(shots)), turns), (6, [shots[max(end - 3, 0) : end] for end in range(1, 7)]))
 
     def test_small_images_have_ever_new_sizes(self):
         with mock.patch.object(workloads, "_image", wraps=workloads._image) as image:
@@ -146,13 +166,13 @@ class TestSides(unittest.TestCase):
         self.assertEqual("--mm-process-config" in flags, limited)
 
     def test_two_sides_leaves_out_the_third_server(self):
-        words = ["benchmark.py", "serve", "--model", "mine", "--workload", "same_pages", "--two-sides"]
-        with mock.patch.object(sys, "argv", words), mock.patch.object(serve, "Server") as server:
+        words = ["serve", "--model", "mine", "--workload", "same_pages", "--two-sides"]
+        with mock.patch.object(serve, "Server") as server:
             server.return_value.wait.side_effect = KeyboardInterrupt
             server.return_value.error.return_value = ""
-            args = benchmark.parse_arguments()
+            args = main.parse_arguments(words)
             args.together = True
-            self.assertRaises(KeyboardInterrupt, benchmark.serve, args, Results.start("serve", {}))
+            self.assertRaises(KeyboardInterrupt, main.serve, args, Results.start("serve", {}))
         self.assertEqual([call.args[1] for call in server.call_args_list], ["off", "on"])
 
     def test_flags_and_variables_of_one_side(self):
@@ -165,6 +185,40 @@ class TestSides(unittest.TestCase):
         self.assertEqual(sides.room_for_chats(1, 1), ([], {}))
         self.assertEqual(sides.room_for_chats(1, 8), (["--max-total-tokens", "262144"], {}))
         self.assertIn("--context-length", sides.room_for_chats(10, 1)[0])
+
+
+class TestReplayFiles(unittest.TestCase):
+    BODY = json.dumps({"messages": [{"role": "user", "content": "é"}], "max_tokens": 900, "cache_salt": "a"})
+
+    def read(self, data):
+        file = Path(self.enterContext(tempfile.TemporaryDirectory()), "requests.jsonl")
+        file.write_bytes(data)
+        return replay.from_file(file)
+
+    def test_both_formats_as_an_editor_may_save_them(self):
+        batch = f'{{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {self.BODY}}}'
+        workload = self.read(f"{self.BODY}\r\n\r\n{batch}\r\n".encode("utf-8-sig"))
+        self.assertEqual(list(workload.files), ["line 1", "line 3"])
+        for messages in workload.requests(0):
+            self.assertEqual((messages[0]["content"], messages.fields), ("é", {"cache_salt": "a"}))
+
+    @parameterized.expand(
+        [
+            (b'{"messages": [', "not JSON"),
+            (b"[1]", "object with messages"),
+            (b'{"messages": []}', "object with messages"),
+            (b'{"messages": "hello"}', "messages"),
+            (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "content.0.image_url"),
+            (b'{"url": "/v1/embeddings", "body": {"input": "a"}}', "embeddings"),
+            (b'{"messages": [{"role": "user", "content": "\xe9"}]}', "utf-8"),
+        ]
+    )
+    def test_a_bad_line_is_named(self, line, cause):
+        with self.assertRaisesRegex(ValueError, rf"\A\S*requests.jsonl, line 2: [^\n]*{cause}[^\n]*\Z"):
+            self.read(b"\n".join([self.BODY.encode(), line]))
+
+    def test_an_empty_file(self):
+        self.assertRaisesRegex(ValueError, "holds no request", self.read, b"\n")
 
 
 class PretendHandler(BaseHTTPRequestHandler):
@@ -346,8 +400,7 @@ class TestCommands(unittest.TestCase):
 
     def test_arguments(self):
         def parse(*words):
-            with mock.patch.object(sys, "argv", ["benchmark.py", "serve", *map(str, words)]):
-                return benchmark.parse_arguments()
+            return main.parse_arguments(["serve", *map(str, words)])
 
         self.assertEqual(
             (parse("--model", "mine").model_path, parse("--model=mine").sglang_flags), ("mine", [])
@@ -358,18 +411,26 @@ class TestCommands(unittest.TestCase):
             ("--markdown", self.folder / "a/b"),
             ("--second-flags", "A=1 --log-level error"),
             ("--first-flags", "SGLANG_VL_FASTPATH=exact"),
+            ("--first-url", "127.0.0.1:1"),
         ):
             self.assertRaises(SystemExit, parse, flag, value)
+        urls = "--first-url", "127.0.0.1:1", "--second-url", "127.0.0.1:2"
+        for unused in (("--setting", "exact"), ("--model-path", "mine"), ("--tp-size", "2")):
+            self.assertRaises(SystemExit, parse, *urls, *unused)
+        self.assertEqual(main.parse_arguments(urls).command, "serve")
+
+    def test_a_report_leads_with_the_rows_that_answer_the_question(self):
+        results = Results.load(TOOLS.parent / "docs/results/qwen3_vl.json")
+        short, whole = (report.render(results, all_rows=flag) for flag in (False, True))
+        self.assertRegex(short, r"TTFT median(?s:.*)tower passes(?s:.*)\d+ more rows.*--all-rows")
+        self.assertEqual(["peak memory" in text for text in (short, whole)], [False, True])
 
     def test_the_documented_commands_chain(self):
         page = (TOOLS.parent / "docs/benchmarks.md").read_text()
         lines = page.partition("```bash\n")[2].partition("```")[0].replace("\\\n", "").splitlines()
         written = set()
-        for words in (
-            shlex.split(line)[1:] for line in lines if line.startswith("python tools/benchmark.py")
-        ):
-            with mock.patch.object(sys, "argv", words):
-                args = benchmark.parse_arguments()
+        for words in (shlex.split(line)[2:] for line in lines if line.startswith("sglang-vl-fastpath bench")):
+            args = main.parse_arguments(words)
             self.assertLessEqual(set(getattr(args, "files", ())), written)
             written.add(args.json)
         self.assertEqual(args.command, "report")
@@ -398,18 +459,25 @@ class TestCommands(unittest.TestCase):
         self.assertIn("glm4v, smallest image, never seen, +triton", cases)
 
     def test_ops_without_sglang_names_its_baseline(self):
-        hide = f"import runpy, sys; sys.modules['sglang'] = None; sys.path.insert(0, {str(TOOLS)!r}); "
+        hide = "import runpy, sys; sys.modules['sglang'] = None; "
         code = hide + f"runpy.run_path({str(BENCHMARK)!r}, run_name='__main__')"
         done = run_python(
             "-c", code, "ops", "--only", "get_rope_index_glm4v", "--match", "image", "--rounds", 2
         )
         self.assertIn("The baseline is 'plain torch'", done.stdout, done.stderr)
 
-    def test_serve_on_a_folder(self):
+    def test_serve_on_a_folder_and_a_replay(self):
         (self.folder / "Photo 1.JPG").write_bytes(encode_image(picture(320, 240)))
         (self.folder / "clip.mp4").write_bytes(mp4_clip(128, 96, 60))
         (self.folder / "notes.txt").write_text("not media")
+        requests = [workloads.chat(text, data_url(encode_image(picture(320, 240)))) for text in "ab"]
+        lines = [
+            json.dumps({"messages": one})
+            for one in (*requests, workloads.chat("c", "data:image/png;base64,AA=="))
+        ]
+        (recorded := self.folder / ".requests.jsonl").write_text("\n".join(lines))
         flags = [
+            f"--replay={recorded}",
             "--folder",
             self.folder,
             "--setting",
@@ -428,8 +496,11 @@ class TestCommands(unittest.TestCase):
             {"TTFT P99", "TPOT", "ITL", "requests", "output tokens", "tower passes per item"},
             {r.metric for r in results.rows},
         )
-        self.assertEqual([entry["largest logprob difference"] for entry in results.agreement], [0, 0])
-        self.assertEqual({row.case for row in results.rows}, {"folder images", "folder videos"})
+        self.assertEqual([entry["largest logprob difference"] for entry in results.agreement], [0, 0, 0])
+        self.assertEqual({row.case for row in results.rows}, {"folder images", "folder videos", "replay"})
+        [passes] = (row.samples for row in results.rows if row.metric == "tower passes")
+        self.assertEqual(passes, {"stock": [1, 1], "fastpath": [1, 1]})
+        self.assertIn("Skipped line 3: stock refused it", done.stdout)
         self.assertIn("Skipped notes.txt", done.stdout)
         self.assertRegex(done.stdout, "stock: used no patch(?s:.*)fastpath: used .*qwen3_vl_layout")
 

@@ -11,10 +11,10 @@ from unittest import mock
 from parameterized import parameterized
 
 import soak
-from bench import soak_traffic
-from bench.small_shm import with_small_shm
-from bench.soak_resources import Usage, kept_files
 from sglang_vl_fastpath.testing.families import FAMILIES
+from soaking import traffic as soak_traffic
+from soaking.resources import Usage, kept_files
+from soaking.small_shm import with_small_shm
 
 MIB = 2**20
 

@@ -19,6 +19,7 @@ class Part(NamedTuple):
     data: dict[str, Any]  # its grid and its timing
     placeholder: Placeholder = Placeholder("", ())
     size: tuple[int, ...] = ()  # an image's height and width, as it was decoded
+    seconds: float = 0  # that preparing it took
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,18 @@
 
 import asyncio
 import threading
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import cachetools
 
-from sglang_vl_fastpath.media.cache.entries import Entry
+from sglang_vl_fastpath.media.cache.entries import Entry, Part
 from sglang_vl_fastpath.media.cache.sources import key_of
 from sglang_vl_fastpath.media.cache.store import Store
+from sglang_vl_fastpath.media.tally import Tally
 
 _MOST_SIGHTINGS = 1 << 15
 _LITTLE_TEXT = 2000  # characters, which take a few milliseconds to tokenise
@@ -29,8 +32,8 @@ class Flight(NamedTuple):
 class Cache:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.hits = self.misses = 0
-        self.reported = (0, 0, 0)  # the hits, misses and evictions that the metrics have
+        self.hits = self.misses = self.repeated_misses = 0
+        self.reported = (0, 0, 0, 0)  # those three and the evictions, as the metrics have them
         self.in_flight: dict[str, Flight] = {}  # only the event loop uses it
         self._sightings: cachetools.LRUCache[str, int] = cachetools.LRUCache(_MOST_SIGHTINGS)
         self._lock = threading.Lock()
@@ -52,15 +55,18 @@ class Cache:
 class Visit:
     """`scope` is all that shapes every item of the request, and all that keeps clients apart."""
 
-    def __init__(self, cache: Cache, scope: object, text_length: int) -> None:
-        self.cache, self.text_length = cache, text_length
+    def __init__(self, cache: Cache, scope: object, text_length: int, tally: Tally | None = None) -> None:
+        self.cache, self.text_length, self._tally = cache, text_length, tally or Tally()
+        self._kinds: dict[str, str] = {}  # by key
+        self._new: set[str] = set()
         self.found: dict[str, Entry] = {}  # by the key of each part
         self._scope = key_of("scope", scope)
         self._epoch = cache.store.epoch()
         self._flight: Flight | None = None
 
-    def key(self, digest: str | None, *shaping: object) -> str:
-        return key_of(digest, self._scope, *shaping)
+    def key(self, digest: str | None, kind: str, *shaping: object) -> str:
+        self._kinds[key := key_of(digest, self._scope, kind, *shaping)] = kind
+        return key
 
     async def look_up(self, keys: Sequence[str]) -> list[str]:
         """Fill `found`, and return the keys that this request must prepare."""
@@ -76,8 +82,7 @@ class Visit:
         if missing:
             self._flight = Flight(frozenset(missing), self.text_length, {}, asyncio.Future())
             self.cache.in_flight.update(dict.fromkeys(missing, self._flight))
-        self.cache.misses += len(missing)
-        self.cache.hits += len(keys) - len(missing)
+        self._count(keys, missing)
         return missing
 
     def whole(self, keys: Sequence[str]) -> Entry | None:
@@ -91,6 +96,7 @@ class Visit:
 
     def keep(self, entry: Entry) -> Entry:
         """Store a whole item, and return it as it is to be sent. Runs in any thread, and raises OSError."""
+        entry = replace(entry, parts=tuple(map(self._with_its_cost, entry.parts)))
         names = [key_of("item", entry.keys), *entry.keys]
         is_proven = self.cache.was_seen_before(entry.keys)  # although it was evicted before it came again
         kept = self.cache.store.put(
@@ -110,6 +116,29 @@ class Visit:
                 if self.cache.in_flight.get(key) is flight:
                     del self.cache.in_flight[key]
             flight.ended.set_result(None)
+
+    def _count(self, keys: Sequence[str], missing: Sequence[str]) -> None:
+        self._new = set(missing)
+        vars(self).pop("_new_rows", None)
+        self.cache.misses += len(missing)
+        self.cache.repeated_misses += sum(self.cache.was_seen_before([key]) for key in missing)
+        self.cache.hits += len(keys) - len(missing)
+        for key in (key for key in keys if key not in self._new):
+            self._tally.saved[self._kinds[key]] += self.found[key].part(key).seconds
+
+    def _with_its_cost(self, part: Part) -> Part:
+        """New items of a kind are prepared together, and share that time by their size."""
+        if part.key not in self._new:
+            return part
+        kind = self._kinds[part.key]
+        return part._replace(seconds=self._tally.spent[kind] * part.rows / max(self._new_rows[kind], 1))
+
+    @cached_property
+    def _new_rows(self) -> Counter[str]:
+        rows: Counter[str] = Counter()
+        for key in self._new & self.found.keys():
+            rows[self._kinds[key]] += self.found[key].part(key).rows
+        return rows
 
     def _worth_waiting_for(self, missing: Sequence[str]) -> list[Flight]:
         """Those with no work that this request would not have itself, so that waiting is never slower."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,10 +45,10 @@ async def as_reader(call: Call, video: object, options: Options) -> upstream.Rea
     if not 0 < len(video) <= _MOST_FRAMES:
         count = f"more than {_MOST_FRAMES}" if len(video) else "none"
         raise ValueError(f"A video must have 1 to {_MOST_FRAMES} frames, and this one has {count}.")
-    loads = (call.owner.io_executor.submit(_pixels, call.owner, frame) for frame in video)
-    frames = await asyncio.gather(*map(asyncio.wrap_future, loads))
-    if len({frame.shape for frame in frames}) > 1:
-        raise ValueError("All frames of a video must have the same size.")
+    [first] = await _load(call, video[:1])
+    if call.patch.traits["limits_decoded_bytes"] and not _frame_shape(video):  # they are still to be decoded
+        load(upstream.DecodingBudget).check_decoded_bytes(len(video) * first.nbytes)
+    frames = [first, *await _load(call, video[1:], first.shape)]
     return _reader_class()([*frames, *frames[-1:] * (len(frames) % 2)], video_limits.rate_of_frames(options))
 
 
@@ -67,6 +68,17 @@ def lay_out_alike(call: Call, loaded: upstream.Loaded) -> None:
         loaded.videos = [_channels_first(video, shape) for video, shape in zip(videos, shapes)]
 
 
+async def _load(call: Call, frames: Any, shape: Sequence[int] | None = None) -> list[torch.Tensor]:
+    def one(frame: object) -> torch.Tensor:
+        if (pixels := _pixels(call.owner, frame)).shape != (shape or pixels.shape):
+            raise ValueError("All frames of a video must have the same size.")
+        return pixels
+
+    return await asyncio.gather(
+        *(asyncio.wrap_future(call.owner.io_executor.submit(one, frame)) for frame in frames)
+    )
+
+
 def _corrects(call: Call) -> bool:
     if not (is_on := call.patch.corrects("frame_lists")):
         call.hint = _HINT
@@ -78,7 +90,8 @@ def _suits_stock(call: Call, video: Any, options: Options) -> bool:
         return False
     first = video[0]
     if isinstance(first, str):  # transformers opens a single name as a video
-        return len(video) == 1 and not first.startswith("data:")
+        is_a_frame = first.startswith("data:") or (mimetypes.guess_type(first)[0] or "").startswith("image/")
+        return len(video) == 1 and not (is_a_frame and not first.endswith(".gif"))
     if isinstance(first, Mapping):  # GLM's own form
         return True
     if not (shape := _frame_shape(video)) or {shape[0], shape[2]}.isdisjoint(_CHANNELS):

@@ -35,6 +35,6 @@ def correct(call: Call) -> None:
 
 
 def beside(call: Call, options: Options) -> Options:
-    """A video's options with the server's, of which the lower holds."""
+    """A video's options with the server's, of which the lower limit holds."""
     lowest = {key: min(value, options.get(key, math.inf)) for key, value in call.servers_options.items()}
-    return options | lowest
+    return options | lowest | {key: options[key] for key in options.keys() & {"min_pixels"}}

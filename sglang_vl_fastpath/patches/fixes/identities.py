@@ -11,10 +11,8 @@ from typing import Any, cast
 import torch
 from PIL import Image
 
-from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.fixes import image_limits
-from sglang_vl_fastpath.patches.fixes.call import CALL, Call
+from sglang_vl_fastpath.patches.fixes.call import Call
 
 _MARK = "sglang_vl_fastpath"
 
@@ -25,12 +23,12 @@ def as_corrected(image: Image.Image, original: Image.Image, fix: str) -> Image.I
     return image
 
 
-def of_images(site: Site, self: object, entries: list[Any], *args: object, **kwargs: object) -> list[Any]:
-    made = site.original(self, [image_limits.follow_in(CALL.get(), one) for one in entries], *args, **kwargs)
+def of_images(call: Call, entries: list[Any], made: list[Any]) -> list[Any]:
+    """SGLang wants each of `made` under the key of its entry, whichever its identity has come from."""
     artifacts = [
         dataclasses.replace(one, artifact_key=entry.artifact_key) for one, entry in zip(made, entries)
     ]
-    if site.patch.traits["hashes_all_inputs"]:
+    if call.patch.traits["hashes_all_inputs"]:
         return artifacts
     marks = [getattr(entry.media, "info", {}).get(_MARK) for entry in entries]
     return [

@@ -16,6 +16,7 @@ from sglang_vl_fastpath.patches.decoded import size_of
 from sglang_vl_fastpath.patches.fixes.call import CALL, Call, Options
 
 _CHANNELS = (1, 3, 4)
+_MOST_RATIO = 200
 
 
 def follow(call: Call, loaded: upstream.Loaded) -> None:
@@ -32,9 +33,9 @@ def note_the_key(site: Site, self: object, content_digest: str, source: object, 
     return key
 
 
-def follow_in(call: Call | None, entry: Any) -> Any:
+def follow_in(call: Call, entry: Any) -> Any:
     """An image that its limits leave alone gets stock's key, from which its identity is made."""
-    if call is None or entry.artifact_key not in call.limited_keys:
+    if entry.artifact_key not in call.limited_keys:
         return entry
     stocks_key, options = call.limited_keys[entry.artifact_key]
     if (image := _resized(call, entry.media, options)) is entry.media:
@@ -79,5 +80,8 @@ def _size(call: Call, *sides: int, options: Options) -> tuple[int, int] | None:
     server = floor, ceiling = servers_bounds(pixels, call.owner.image_config or {}, frames)
     least, most = (min(max(value, floor), ceiling) for value in bounds(options, server, frames))
     asked = smart_resize(*sides, factor, min(least, most), most)
-    size = smart_resize(*asked, factor, *server)  # rounding may have passed one of the server's bounds
-    return None if smart_resize(*sides, factor, *server) in (asked, size) else size
+    if asked == (usual := smart_resize(*sides, factor, *server)):
+        return None
+    # Rounding may have passed the processor's limit on the aspect ratio, or one of the server's bounds.
+    size = smart_resize(*(min(side, _MOST_RATIO * min(asked)) for side in asked), factor, *server)
+    return None if size == usual else size

@@ -41,8 +41,11 @@ def clip_pixels(call: Call) -> int:
     return int(most if config.get("size") else max(most, 2 * total))
 
 
-def within_the_limit(call: Call, reader: upstream.Reader, config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return video_limits.at_most(config, clip_pixels(call) / video_limits.frames_for_qwen(reader, config))
+def within_the_limit(
+    call: Call, reader: upstream.Reader, config: Mapping[str, Any], factor: int
+) -> Mapping[str, Any]:
+    most = clip_pixels(call) / video_limits.frames_for_qwen(reader, config)
+    return video_limits.at_most(reader, config, most, factor)
 
 
 def final_size(call: Call) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.decoded import url_of
+from sglang_vl_fastpath.patches.decoded import FrameList, url_of
 from sglang_vl_fastpath.patches.fixes.call import Call, Options
 
 FIELDS = {"image": "images_config", "video": "video_config"}
@@ -22,7 +22,14 @@ _FOLLOWED = {
 # The rest of qwen-vl-utils' options
 _RESIZED = ("resized_height", "resized_width")
 _REFUSED = {"image": _RESIZED, "video": (*_RESIZED, "min_frames", "video_start", "video_end", "raw_fps")}
-_LEAST = {"fps": 1e-6, "sample_fps": 1e-6, "max_frames": 2, "nframes": 2}
+_LEAST = {
+    "fps": 1e-6,
+    "sample_fps": 1e-6,
+    "max_frames": 2,
+    "nframes": 2,
+    "min_pixels": 0,
+    "size's shortest_edge": 0,
+}
 _EDGES = ("shortest_edge", "longest_edge")
 _OURS = "sglang_vl_fastpath"  # among an item's own options: the caches see it, and stock does not read it
 
@@ -33,7 +40,9 @@ def gather(call: Call, request: upstream.Request | None) -> None:
         for place, given in enumerate(some):
             own = _own(given)
             options = of_one(shared, place, len(some)) | picked(own, kind) | picked(own.get(_OURS), kind)
-            is_ignored = any(key not in own for key in options) or options.keys() - _known_to_stock(call)
+            is_ignored = any(key not in own for key in options) or options.keys() - _known_to_stock(
+                call, given
+            )
             is_raw = given is not None and not call.owner._is_preprocessed_input(given)
             if is_ignored and is_raw and call.patch.corrects("request_options"):
                 check(options, kind)
@@ -100,9 +109,9 @@ def _check_number(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive number{start}, and not {value!r:.40}.")
 
 
-def _known_to_stock(call: Call) -> set[str]:
+def _known_to_stock(call: Call, given: object) -> set[str]:
     """Among a video's own options. GLM-4.6V's sampler takes a rate, and does not use it."""
-    if not call.is_glm:
+    if not call.is_glm or isinstance(url_of(given), FrameList):
         return set()
     return {"max_frames", "fps"} if call.is_for("Glm4vProcessor") else {"max_frames"}
 

@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torchvision.transforms.functional import InterpolationMode, resize
 from transformers.models.glm4v.image_processing_glm4v import smart_resize as glm_resize
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize as qwen_resize
 
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
@@ -22,7 +25,9 @@ _USUAL = {"fps": 2.0, "max_frames": 768, "min_pixels": 128 * 28 * 28, "max_pixel
 _USUAL_TOTAL = 128000 * 28 * 28 * 0.9
 _STEP = 2  # frames, which `total_pixels` counts as one
 _HEADROOM = 1.05  # stock lets a frame be this much larger than `min_pixels`, whatever the total
-_GLM_CAP = "max_tokens_per_frame"
+_GLM_CAP, _GLM_CAP_FACTOR = "max_tokens_per_frame", 112
+_GLM_SIZE = "fastpath_size"  # in the settings, where stock does not look for it
+_FRAMES_A_RESIZE = 8  # which works on floats
 
 
 def rate_of_frames(options: Options) -> float:
@@ -38,7 +43,9 @@ def bind(call: Call, options: Options, frames: int, pixels: int) -> bool:
 
 
 def all_frames(reader: upstream.Reader, config: Config) -> dict[str, Any]:
-    return _without(config, *_SAMPLING, "min_frames") | {"nframes": len(reader)}
+    """Or as many as the server takes."""
+    frames = _even(min(len(reader), _most_frames(config)))
+    return _without(config, *_SAMPLING, "min_frames") | {"nframes": frames}
 
 
 def of_a_list(options: Options) -> Options:
@@ -46,7 +53,8 @@ def of_a_list(options: Options) -> Options:
     return _without(options, "fps")
 
 
-def for_qwen(call: Call, reader: upstream.Reader, config: Config, options: Options) -> Config:
+def for_qwen(call: Call, reader: upstream.Reader, config: Config, options: Options, factor: int) -> Config:
+    """`factor` is the multiple to which stock will round a frame's sides."""
     if options.keys() & _SAMPLING:
         config = _sampling_for_qwen(reader, config, options)
     if not options.keys() - _SAMPLING:
@@ -58,21 +66,38 @@ def for_qwen(call: Call, reader: upstream.Reader, config: Config, options: Optio
     floor = config.get("min_pixels", _USUAL["min_pixels"])
     ceiling = min(config.get("max_pixels", _USUAL["max_pixels"]), total * _STEP / frames)
     least, most = _frame_bounds(call, options, frames)
-    if least > floor or (least and ("min_pixels" in options or not _counts_the_clip(call))):
-        config = {**config, "min_pixels": min(least, max(floor, ceiling / _HEADROOM))}
-    return at_most(config, most)
+    if least > floor:
+        raised = _fitting_floor(reader, min(least, ceiling / _HEADROOM), ceiling, factor)
+        config = {**config, "min_pixels": max(floor, raised)}
+    elif least and ("min_pixels" in options or not _counts_the_clip(call)):
+        config = {**config, "min_pixels": least}
+    return at_most(reader, config, most, factor)
 
 
 def frames_for_qwen(reader: upstream.Reader, config: Config) -> int:
     return load(upstream.QwenSizes).smart_nframes(config, len(reader), reader.avg_fps)
 
 
-def at_most(config: Config, pixels: float) -> Config:
+def at_most(reader: upstream.Reader, config: Config, pixels: float, factor: int) -> Config:
     """Qwen's settings, with no frame above `pixels`."""
     if pixels >= config.get("max_pixels", _USUAL["max_pixels"]):
         return config
-    enlarges_past_it = pixels < config.get("min_pixels", _USUAL["min_pixels"])
-    return {**config, "max_pixels": pixels, **({"min_pixels": 1} if enlarges_past_it else {})}
+    floor = _fitting_floor(reader, config.get("min_pixels", _USUAL["min_pixels"]), pixels, factor)
+    return {**config, "max_pixels": pixels, "min_pixels": floor}
+
+
+def _fitting_floor(reader: upstream.Reader, least: float, most: float, factor: int) -> float:
+    """A frame below `least` is enlarged and rounded up, which must not take it past `most`."""
+    sides, pixels = reader.frame_shape, math.prod(reader.frame_shape)
+
+    def enlarged(to: float) -> int:
+        return math.prod(math.ceil(side * math.sqrt(to / pixels) / factor) * factor for side in sides)
+
+    if math.prod(max(round(side / factor), 1) * factor for side in sides) >= least:
+        return least
+    while least > 1 and enlarged(least) > most:
+        least *= 0.98
+    return least
 
 
 def for_glm(
@@ -82,7 +107,9 @@ def for_glm(
     if not (options or is_a_list) or not reader.avg_fps:
         return config, processor
     if is_a_list:
-        chosen: int | None = _even(min(len(reader), _most_frames(options)))
+        chosen: int | None = _even(
+            min(len(reader), _most_frames(options), _most_frames(call.owner.video_config))
+        )
     else:
         config, chosen = _sampling_for_glm(call, reader, config, processor, options)
     if chosen:
@@ -96,14 +123,13 @@ def _sampling_for_qwen(reader: upstream.Reader, config: Config, options: Options
     if "nframes" not in config and "nframes" not in options:
         lowered = {key: min(options[key], config.get(key, _USUAL[key])) for key in options.keys() & _SAMPLING}
         return {**config, **lowered}
-    # Stock takes no rate beside a number of frames.
-    servers = (
-        {"nframes": config["nframes"]}
-        if "nframes" in config
-        else {"max_frames": _USUAL["max_frames"], **config}
-    )
-    most = min(len(reader), _most_frames(servers, reader), _most_frames(options, reader))
-    return _without(config, "fps") | {"nframes": _even(most)}
+    if "nframes" in config:
+        servers = _most_frames({"nframes": config["nframes"]})
+    else:  # a short clip gets more frames than its rate gives
+        by_its_limits = _most_frames({"max_frames": _USUAL["max_frames"], **config}, reader)
+        servers = max(by_its_limits, frames_for_qwen(reader, config))
+    most = min(len(reader), servers, _most_frames(options, reader))
+    return _without(config, "fps") | {"nframes": _even(most)}  # stock takes no rate beside this
 
 
 def _sampling_for_glm(
@@ -142,14 +168,24 @@ def _size_for_glm(
     server = servers_bounds(processor, call.owner.video_config)
     pixels = math.prod(glm_resize(frames, *reader.frame_shape, _STEP, factor, *server))
     least, most = _frame_bounds(call, options, frames)
-    if pixels < least:
-        raise ValueError(
-            f"This model cannot enlarge a video to min_pixels or size. Its frames have {pixels} pixels."
-        )
     most = min(most, options.get("total_pixels", math.inf) * _STEP / frames)
-    if pixels <= most:
+    if least <= pixels <= most:
         return config
-    return {**config, _GLM_CAP: min(max(int(most) // factor**2, 1), config.get(_GLM_CAP) or math.inf)}
+    most = min(most, server[1] / frames, (config.get(_GLM_CAP) or math.inf) * factor**2)
+    if pixels > most and math.prod(qwen_resize(*reader.frame_shape, _GLM_CAP_FACTOR, 1, most)) <= most:
+        return {**config, _GLM_CAP: int(most) // factor**2}
+    # Stock's cap neither enlarges a frame nor lets a side fall below its factor.
+    size = qwen_resize(*reader.frame_shape, factor, _fitting_floor(reader, least, most, factor), most)
+    return _without(config, _GLM_CAP) | {_GLM_SIZE: [max(side, factor) for side in size]}
+
+
+def resized_for_glm(frames: torch.Tensor, config: Config | None) -> torch.Tensor:
+    if not config or _GLM_SIZE not in config:
+        return frames
+    planes = frames.permute(0, 3, 1, 2).split(_FRAMES_A_RESIZE)
+    return torch.cat([resize(some, config[_GLM_SIZE], InterpolationMode.BICUBIC) for some in planes]).permute(
+        0, 2, 3, 1
+    )
 
 
 def _frame_bounds(call: Call, options: Options, frames: int) -> tuple[float, float]:

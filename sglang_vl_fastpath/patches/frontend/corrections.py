@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -30,6 +30,8 @@ from sglang_vl_fastpath.patches.fixes import (
     video_time,
 )
 from sglang_vl_fastpath.patches.fixes.call import Call
+
+_STOCKS_FACTOR = 28  # to which it rounds the sides of any Qwen model's frames
 
 
 class Video(NamedTuple):
@@ -85,6 +87,16 @@ def of_an_image(call: Call | None, image: object) -> object:
     return image
 
 
+def of_images_alone(
+    call: Call | None, entries: list[Any], prepare: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    if call is None:
+        return prepare(entries)
+    return identities.of_images(
+        call, entries, prepare([image_limits.follow_in(call, one) for one in entries])
+    )
+
+
 async def of_a_qwen_video(call: Call, video: Any, kwargs: dict[str, Any]) -> Video:
     """The next one. This changes `kwargs`, which are the decoder's."""
     options, times, recipe = call.options["video"][len(call.video_metadata)], None, None
@@ -92,19 +104,20 @@ async def of_a_qwen_video(call: Call, video: Any, kwargs: dict[str, Any]) -> Vid
         video, options = frames, video_limits.of_a_list(options)
     elif not is_reader(video):
         return Video(video)
-    elif single_frame.correct(call, video):
-        times = single_frame.TIMES
     else:
         times = await asyncio.to_thread(_of_a_file, call, video)
+        times = single_frame.TIMES if single_frame.correct(call, video) else times
     if frames or times is single_frame.TIMES:
         kwargs["video_config"] = video_limits.all_frames(video, kwargs["video_config"])
     is_resized_once = call.is_for("Qwen3VLProcessor") and (frames or call.patch.corrects("qwen3_video_size"))
     if is_resized_once:
         recipe = qwen3_video_size.prepare(call, kwargs)
-    config = video_limits.for_qwen(call, video, kwargs["video_config"], options)
-    kwargs["video_config"] = (
-        qwen3_video_size.within_the_limit(call, video, config) if is_resized_once else config
-    )
+    factor = kwargs.get("image_factor", _STOCKS_FACTOR)
+    kwargs["video_config"] = video_limits.for_qwen(call, video, kwargs["video_config"], options, factor)
+    if is_resized_once:
+        kwargs["video_config"] = qwen3_video_size.within_the_limit(
+            call, video, kwargs["video_config"], factor
+        )
     return Video(video, times, recipe)
 
 

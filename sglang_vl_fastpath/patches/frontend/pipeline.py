@@ -17,7 +17,8 @@ from sglang_vl_fastpath.media import job
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.fixes import frame_times
+from sglang_vl_fastpath.patches.decoded import pixels_by_kind
+from sglang_vl_fastpath.patches.fixes import frame_times, video_limits
 from sglang_vl_fastpath.patches.fixes.call import CALL
 from sglang_vl_fastpath.patches.frontend import (
     byte_pixels,
@@ -31,6 +32,7 @@ from sglang_vl_fastpath.patches.frontend import (
 from sglang_vl_fastpath.patches.frontend.cache import keeping, loading, plan
 from sglang_vl_fastpath.patches.frontend.checks import around
 from sglang_vl_fastpath.patches.frontend.workers import discarded_on_error
+from sglang_vl_fastpath.patches.reporting import figures
 
 
 async def request(site: Site, self: upstream.Processor, *args: object, **kwargs: Any) -> object:
@@ -40,19 +42,20 @@ async def request(site: Site, self: upstream.Processor, *args: object, **kwargs:
     call = corrections.begin(_own(site, "corrections"), self, args, kwargs)
     tables = byte_pixels.tables_for(site.patch.sibling("byte_pixels"), self)
     with (
-        job.JOB.holding(replace(job.current(), tables=tables)),
+        figures.counted() as tally,
+        job.JOB.holding(replace(job.current(), tables=tables, tally=tally)),
         CALL.holding(call),
-        around.naming_the_cause(call),
     ):
+        with around.naming_the_cause(call):
+            if call:
+                around.check_request(call)  # check
+                kwargs = corrections.of_the_request(call, kwargs)  # correct
+            work = partial(_prepare, site, call.owner if call else self, args, kwargs)
+            output = await event_loop.serve(_own(site, "media"), self, asked, work)
         if call:
-            around.check_request(call)  # check
-            kwargs = corrections.of_the_request(call, kwargs)  # correct
-        work = partial(_prepare, site, call.owner if call else self, args, kwargs)
-        output = await event_loop.serve(_own(site, "media"), self, asked, work)
-    if call:
-        with discarded_on_error(self, output):
-            around.check_result(call, output, asked)
-            corrections.of_the_result(call, output, asked)
+            with discarded_on_error(self, output):
+                around.check_result(call, output, asked)
+                corrections.of_the_result(call, output, asked)
     return output
 
 
@@ -120,7 +123,9 @@ def decode_glm_video(
         video, video_config, video_processor = corrections.of_a_glm_video(
             call, vr, video_config, video_processor
         )
-    frames, metadata = glm_video.decode(site, vr, video_config, video_processor)  # decode
+    with job.timing(video=1):
+        frames, metadata = glm_video.decode(site, vr, video_config, video_processor)  # decode
+        frames = video_limits.resized_for_glm(frames, video_config)
     return frames, frame_times.stamped(metadata, video.times)
 
 
@@ -139,9 +144,16 @@ def combine(
     if call := CALL.get():
         kwargs = corrections.of_the_media(call, base_output, kwargs)
     # asyncio cannot put StopIteration into a future, and the request would hang.
-    with contextlib.suppress(StopIteration):
+    with contextlib.suppress(StopIteration), job.timing(**pixels_by_kind(base_output)):
         return site.original(self, base_output, *args, **kwargs)  # resize, and tokenise
     raise ValueError("The prompt has more image or video placeholders than the request has media.")
+
+
+def resize_images(site: Site, self: object, entries: list[Any], *args: object, **kwargs: object) -> object:
+    """In place of `combine`, on Qwen3-VL's shorter way for a request with images alone."""
+    stock = partial(site.original, self)
+    with job.timing(image=1):
+        return corrections.of_images_alone(CALL.get(), entries, lambda some: stock(some, *args, **kwargs))
 
 
 def for_transport(site: Site, self: upstream.Processor, mm_items: list[upstream.Item]) -> list[upstream.Item]:

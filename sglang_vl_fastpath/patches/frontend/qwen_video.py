@@ -36,7 +36,8 @@ async def decode(
         streaming = None
     leaves_the_loop = streaming or site.patch.sibling("qwen_media")
     if not is_reader(vr) or (on_gpu(vr) and claim is None) or not leaves_the_loop:
-        return recipe.prepare(vr, *args, **kwargs) if recipe else await site.original(vr, *args, **kwargs)
+        with job.timing(video=1):
+            return recipe.prepare(vr, *args, **kwargs) if recipe else await site.original(vr, *args, **kwargs)
 
     def stock(reader: upstream.Reader) -> Prepared:
         if recipe:
@@ -44,14 +45,19 @@ async def decode(
         return asyncio.run(site.original(reader, *args, **kwargs))  # it is async in name only
 
     if claim and on_gpu(vr):  # all video work on the GPU shares the processor's thread
-        return await claim.run(lambda processor: stock(vr))
+        return await claim.run(lambda processor: _timed(functools.partial(stock, vr)))
     work, at_once = functools.partial(stock, vr), _UNCOUNTED_CLIPS
     if streaming:
         streaming.ran()
         interpolation = recipe.interpolation if recipe else InterpolationMode.BILINEAR
         work = functools.partial(_stream, stock, Clip(vr, streaming), interpolation)
         at_once = claim.workers.decodes_at_once if claim else at_once
-    return await asyncio.wrap_future(_pool(at_once).submit(copy_context().run, work))
+    return await asyncio.wrap_future(_pool(at_once).submit(copy_context().run, _timed, work))
+
+
+def _timed(work: Callable[[], Prepared]) -> Prepared:
+    with job.timing(video=1):
+        return work()
 
 
 @functools.cache

@@ -56,6 +56,7 @@ def _shared_wrappers(name: str, models: Models, module: str) -> Patch:
 
 def _pipeline(family: ProcessorFamily) -> Patch:
     processor = family.processor
+    short_way = [f"{processor}.prepare_artifact_batch"] * family.has_image_cache
     return _shared_wrappers(f"{family.prefix}_pipeline", family.models, family.module)._replace(
         wraps={
             f"{processor}.process_mm_data_async": _here("pipeline:request"),
@@ -64,10 +65,11 @@ def _pipeline(family: ProcessorFamily) -> Patch:
             f"{processor}.process_and_combine_mm_data": _here("pipeline:combine"),
             f"{processor}._prepare_mm_items_for_transport": _here("pipeline:for_transport"),
             **family.video_wraps,
+            **dict.fromkeys(short_way, _here("pipeline:resize_images")),
         },
         reads=protocols(
             *(f"Served@{processor}", f"Stepping@{processor}", "Placement", "Loader", "Loaded", "Output"),
-            *("Request", *family.video_reads),
+            *("Request", *family.video_reads, *[f"ArtifactMaker@{processor}"] * family.has_image_cache),
         ),
         needs=("processor_setup",),
         subject=processor,
@@ -99,7 +101,7 @@ def _corrections(family: ProcessorFamily) -> Patch:
             *_DISCARDING,
             *family.check_reads,
         ),
-        traits=family.check_traits,
+        traits={**family.check_traits, **_STREAM_TRAITS},
         needs=(f"{family.prefix}_pipeline",),
         also_needs=(("image_loading",),),
     )

@@ -4,6 +4,7 @@ from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
 from sglang_vl_fastpath.patches.naming import MANAGER, adapter, protocols
 
 _LAUNCH = "sglang.srt.entrypoints.http_server:launch_server"
+_SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 
 
 def _hook(role: str, server: str) -> Patch:
@@ -23,7 +24,21 @@ def _hook(role: str, server: str) -> Patch:
 
 REPORTS = (
     _hook("http", f"{MANAGER}:TokenizerManager"),
-    _hook("scheduler", "sglang.srt.managers.scheduler:Scheduler"),
+    _hook("scheduler", _SCHEDULER),
     _hook("encoder", "sglang.srt.disaggregation.encoder.server:MMEncoder"),
     _hook("launcher", _LAUNCH)._replace(wraps={_LAUNCH: adapter("reporting.summary:launcher")}, reads=()),
+    Patch(
+        "the count of the tower's work",
+        "exact",
+        Models("all"),
+        why="SGLang has no metric of what its tower encodes.",
+        retire_when="stock counts encoded patches, and those that it encodes again",
+        module=module_of(_SCHEDULER),
+        wraps={
+            "sglang.srt.managers.mm_schedule:_move_items_to_device": adapter("reporting.encoding:moving"),
+            f"{_SCHEDULER}.flush_cache": adapter("reporting.encoding:flush"),
+        },
+        reads=protocols("Schedule", "Item", "Emptying", "CacheSize"),
+        only_observes=True,
+    ),
 )

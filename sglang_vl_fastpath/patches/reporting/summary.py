@@ -21,7 +21,7 @@ from sglang_vl_fastpath.patches.engines import patching as _engine
 from sglang_vl_fastpath.patches.families import is_our_model
 from sglang_vl_fastpath.patches.frontend.encoder.setup import owner_of
 from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
-from sglang_vl_fastpath.patches.reporting import figures  # noqa: F401 (declared before the metrics start)
+from sglang_vl_fastpath.patches.reporting import encoding, figures
 from sglang_vl_fastpath.patches.scheduler import encode_once
 
 _REFUSAL = "refusal"  # the file in which a worker tells its launcher why it would not start
@@ -33,6 +33,8 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
     try:
         model = describing.describe(self.model_config, _processor_of(self))
         _report(role, model, getattr(self, "rust_server", None) is not None)
+        if metrics.is_started and coverage.is_covered(model):
+            encoding.start(self.model_config) if role == "scheduler" else figures.start_preparing()
     except Exception as error:
         if wants_strict(_engine.setting):
             if note := children.notes().get(_REFUSAL):

@@ -135,11 +135,40 @@ class TestVideos(FixTestCase):
         result = self.fixed("request_options", family, [], [CLIP], options=options, video_config=more)
         self.assertEqual(grids(result), grids(self.stock(family, [], [CLIP], options=options)))
 
+    @parameterized.expand(TOWERS[1:])
+    def test_a_frame_ends_up_near_its_limit_and_within_it(self, family):
+        """Whether it is shrunk, enlarged or thin, and whoever has set the limit."""
+        small, thin = mp4_clip(96, 64, 4, fps=2), mp4_clip(1280, 60, 4, fps=2)
+        server = {"mm_process_config": {"video": {"max_pixels": 200704, "min_pixels": 100352}}}
+        asked = [(small, {"min_pixels": 10**9}, 200704), (thin, {"min_pixels": 10**9}, 200704)]
+        asked += [
+            (small, {"max_pixels": 90000}, 90000),
+            (thin, {"max_pixels": 50000}, 50000),
+            (small, {}, 140000),
+        ]
+        with serving(family, "on,+fixes", **server) as processor:
+            for clip, option, most in asked:
+                with self.subTest((option, most)):
+                    result = processor.prepared([], [clip], video_config=option)
+                    self.assertTrue(most / 2 < pixels_of(family, result) <= most, grids(result))
+
+    def test_a_long_small_clip_is_still_enlarged_on_qwen3(self):
+        with serving("qwen3_vl", "on,+fixes") as processor:
+            result = processor.prepared([], [mp4_clip(96, 64, 200, fps=2)])
+        self.assertEqual(grids(result), [[100, 18, 26]])
+
+    def test_stocks_own_number_of_frames_is_within_the_servers_rate(self):
+        request, options = ([], [numbered_clip(10)]), {"mm_process_config": {"video": {"fps": 2}}}
+        result = self.fixed(
+            "request_options", "qwen2_vl", *request, options=options, video_config={"nframes": 4}
+        )
+        assert_identical(result, self.stock("qwen2_vl", *request, options=options))
+
     @parameterized.expand(TOWERS[2:])
     def test_other_options_are_refused_by_name(self, family):
         names = ("resized_height", "resized_width", "min_frames", "video_start", "video_end", "raw_fps")
         wrong = [{name: 2} for name in names] + [{"size": 5}, {"size": {"height": 5}}, {"nframes": 1}]
-        wrong += [{"size": {"longest_edge": "x"}}, *[{"min_pixels": 10**6}] * (family == "glm4v")]
+        wrong += [{"size": {"longest_edge": "x"}}]
         with serving(family, "on,+fixes") as processor:
             for option in wrong:
                 with self.subTest(option), self.assertRaisesRegex(ValueError, next(iter(option))):
@@ -212,9 +241,10 @@ class TestNoFixHurts(FixTestCase):
     def test_no_limit_loses_a_request(self, family):
         rng = random.Random(1)
         clips = [mp4_clip(1400, 30, 4, 2), mp4_clip(30, 30, 3, 30), numbered_clip(19), numbered_clip(2)]
-        images = [png(picture(*size)) for size in ((1400, 9), (3, 3), (500, 400))]
+        images = [png(picture(*size)) for size in ((1400, 9), (3, 3), (500, 400), (6000, 40))]
         choices = {
-            "max_pixels": (1, 900, 30000),
+            "max_pixels": (1, 900, 30000, 10**8),
+            "min_pixels": (0, 200000),
             "total_pixels": (1, 10**5),
             "fps": (0.01, 1),
             "nframes": (2, 7, 500),

@@ -17,9 +17,9 @@ from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
 from sglang_vl_fastpath.testing.parts import grids
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
-from support import needs_sglang
+from support import needs_sglang, outcome
 from support.faults import numbered_clip, serving
-from support.fixes import FixTestCase, png
+from support.fixes import FixTestCase, is_old_line, png
 
 TIMED = ("qwen3_vl", "glm4v", "glm46v")
 REORDERED = [("mpegts", 3, "libx264"), ("avi", 2, "libx264")]
@@ -45,6 +45,17 @@ class TestFrameOrder(FixTestCase):
     def test_other_codecs(self, *kind):
         result = self.fixed("frame_order", "qwen2_vl", [], [numbered_clip(100, *kind)], options=TWENTY)
         self.assertEqual(self.numbers_of("qwen2_vl", result), np.linspace(0, 99, 20, dtype=int).tolist())
+
+    def test_a_recording_that_is_cut_inside_a_packet(self):
+        result = self.fixed("frame_order", "qwen2_vl", [], [numbered_clip(100, "mpegts", 3)[100:]])
+        self.assertEqual(self.numbers_of("qwen2_vl", result)[:5], [0, 5, 10, 15, 20])
+
+    def test_mpeg_ps_whose_packets_lack_times(self):
+        with serving("qwen3_vl", "on,+fixes") as processor:
+            found, expected = (
+                processor.prepared([], [numbered_clip(100, kind, 2)]) for kind in ("vob", "mp4")
+            )
+        assert_identical(found, expected)
 
     def test_a_recording_that_starts_between_key_frames(self):
         """Its first fifteen frames cannot be decoded. The others keep their places."""
@@ -90,6 +101,11 @@ class TestFrameTimes(FixTestCase):
         self.assertNotEqual(self.stamps_of(family, stock), expected)
         assert_identical(result["items"][0]["feature"], stock["items"][0]["feature"])
 
+    def test_a_container_without_times_keeps_stocks(self):
+        clip = numbered_clip(40, "asf", 2)
+        with serving("qwen3_vl", "exact,+frame_times") as processor:
+            assert_identical(outcome(processor.prepared, [], [clip]), self.stock("qwen3_vl", [], [clip]))
+
 
 @needs_sglang
 class TestSingleFrame(FixTestCase):
@@ -101,6 +117,8 @@ class TestSingleFrame(FixTestCase):
         steps = result["items"][0]["feature"].view(len(result["items"][0]["feature"]), 3, 2, -1)
         assert_identical(steps[:, :, 0].clone(), steps[:, :, 1].clone())
         self.assertEqual(self.stamps_of(family, result), [0.0] * (family == "qwen3_vl"))
+        with serving(family, "on,+fixes") as processor:
+            self.assertEqual(grids(processor.prepared([], [numbered_clip(1, "avi", 2)]))[0][0], 1)
         with serving(family, "on") as processor:
             self.assertRaisesRegex(ValueError, r"one frame.*\+single_frame", processor.prepared, [], [clip])
 
@@ -149,6 +167,18 @@ class TestFrameLists(FixTestCase):
         [[steps, height, width]] = grids(fewer)
         self.assertEqual(steps, 2)
         self.assertLessEqual(height * width * processor.family.patch_size**2, 13000)
+
+    @parameterized.expand(TOWERS[1:])
+    def test_the_servers_limits_and_an_items_own_hold(self, family):
+        from sglang.srt.managers.io_struct import VideoData
+
+        video = sequence([encode_image(frame) for frame in FRAMES * 2])
+        with serving(family, "on,+fixes", mm_process_config={"video": {"max_frames": 8}}) as processor:
+            own = VideoData(video, preprocess_kwargs={"max_frames": 4})
+            self.assertEqual([grids(processor.prepared([], [one]))[0][0] for one in (video, own)], [4, 2])
+            if not is_old_line():  # which has no limit on decoded bytes
+                with mock.patch("sglang.srt.multimodal.media_budget.MAX_DECODED_BYTES", 140 * 112 * 3 * 11):
+                    self.assertRaises(ValueError, processor.prepared, [], [video])
 
     @parameterized.expand(TOWERS[1:])
     def test_bad_frames_get_a_400(self, family):

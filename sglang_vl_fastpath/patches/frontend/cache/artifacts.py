@@ -28,7 +28,7 @@ async def prepare(
 ) -> object:
     if (plan := PLAN.get()) is None or args or options.keys() - {"content_hashes"}:
         return await site.original(self, media_data, *args, **options)
-    site.patch.ran()
+    site.patch.tried()
     reads = (
         self.io_executor.submit(self.snapshot_media_source, one, self.artifact_modality) for one in media_data
     )
@@ -38,7 +38,7 @@ async def prepare(
     if len(claimed) != len(digests) or any(a not in (None, b) for a, b in zip(claimed, digests)):
         return await site.original(self, media_data, **options)  # which says what is wrong with them
     names = [self._artifact_key(digest, one) for digest, one in zip(digests, media_data)]
-    keys = [plan.visit.key(name) for name in names]
+    keys = [plan.visit.key(name, "image") for name in names]
     if new := await plan.visit.look_up(keys):
         given = dict(zip(keys, media_data))
         made = await site.original(self, [given[key] for key in new])

@@ -30,7 +30,7 @@ def visit(
         return
     scope = _scope(patch, cast(upstream.Caching, owner), request)
     length = len(prompt) if isinstance(prompt, str) else _CHARACTERS_A_TOKEN * len(cast(Sized, prompt or ()))
-    plan = Plan(patch, Visit(cache, scope, length), request)
+    plan = Plan(patch, Visit(cache, scope, length, job.current().tally), request)
     try:
         with PLAN.holding(plan):
             yield plan

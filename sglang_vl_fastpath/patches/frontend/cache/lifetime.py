@@ -67,12 +67,18 @@ async def flush(site: Site, self: upstream.Flushing, *args: object, **kwargs: ob
 def report(cache: Cache) -> None:
     """Bring the metrics up to date. Only the event loop calls this."""
     if metrics.is_started:
-        counts = cache.hits, cache.misses, cache.store.evictions
-        counters = figures.CACHE_HITS, figures.CACHE_MISSES, figures.CACHE_EVICTIONS
+        counts = cache.hits, cache.misses, cache.repeated_misses, cache.store.evictions
+        counters = (
+            figures.CACHE_HITS,
+            figures.CACHE_MISSES,
+            figures.CACHE_REPEATED_MISSES,
+            figures.CACHE_EVICTIONS,
+        )
         for counter, now, before in zip(counters, counts, cache.reported):
             counter.add(now - before)
         cache.reported = counts
         figures.CACHE_BYTES.set(cache.store.size)
+        figures.CACHE_BUDGET.set(cache.store.budget)
 
 
 def shutdown(site: Site, self: upstream.Caching) -> None:

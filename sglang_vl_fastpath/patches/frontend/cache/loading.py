@@ -40,7 +40,7 @@ def covered(
     elif any(pads[kind] != len(media[kind]) for kind in KINDS):
         patch.step_aside("the prompt does not have one pad token for each image and video")
     else:
-        patch.ran()
+        patch.tried()
         return plan
     return None
 
@@ -110,7 +110,11 @@ def fetch(kind: str, loaders: Any, url: Any) -> bytes | str:
 
 
 def image(site: Site, given: object, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, Any]:
-    loaded = _load("image", given, site.owner, lambda source: site.original(source, *args, **kwargs))
+    def decode(source: object) -> Any:
+        with job.timing(image=1):
+            return site.original(source, *args, **kwargs)
+
+    loaded = _load("image", given, site.owner, decode)
     return (loaded, None) if job.is_stand_in(loaded) else loaded
 
 

@@ -13,6 +13,7 @@ from transformers import BatchFeature
 from sglang_vl_fastpath.media.cache.entries import Entry, Part, rows_of
 from sglang_vl_fastpath.media.cache.sources import Source, identify
 from sglang_vl_fastpath.media.cache.visit import Visit
+from sglang_vl_fastpath.media.tally import Tally
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
@@ -25,13 +26,19 @@ Make = Callable[[dict[int, object]], Awaitable[Mapping[str, Any]]]
 
 
 async def serve(
-    patch: AppliedPatch, owner: Any, readers: Executor, kind: str, items: list[object], make: Make
+    patch: AppliedPatch,
+    owner: Any,
+    readers: Executor,
+    kind: str,
+    items: list[object],
+    make: Make,
+    tally: Tally,
 ) -> Mapping[str, Any]:
     loop, cache = asyncio.get_running_loop(), cache_of(owner)
     assert cache
     sources = await asyncio.gather(*(loop.run_in_executor(readers, _read, kind, one) for one in items))
-    patch.ran()
-    with contextlib.closing(Visit(cache, [patch.setting, settings_of(owner)], 0)) as visit:
+    patch.tried()
+    with contextlib.closing(Visit(cache, [patch.setting, settings_of(owner)], 0, tally)) as visit:
         keys = [visit.key(source.digest, kind, _options(one)) for one, source in zip(items, sources)]
         if new := await visit.look_up(keys):
             places = [keys.index(key) for key in new]

@@ -26,6 +26,7 @@ from sglang_vl_fastpath.patches.frontend.checks import around
 from sglang_vl_fastpath.patches.frontend.checks.items import grid_fault
 from sglang_vl_fastpath.patches.frontend.encoder import cache
 from sglang_vl_fastpath.patches.frontend.encoder.setup import owner_of
+from sglang_vl_fastpath.patches.reporting import figures
 
 
 async def _prepare(
@@ -47,7 +48,7 @@ async def _prepare(
     async def make(chosen: dict[int, object]) -> Any:
         """The items at these places, each as it is given here."""
         part = call and _narrowed(call, kind, list(chosen))
-        with CALL.holding(part), around.naming_the_cause(part):
+        with CALL.holding(part), around.naming_the_cause(part), tally.timing({kind: 1}):
             result = await site.original(self, list(chosen.values()), *args)  # decode, resize
         if part:
             _check(part, result[f"{kind}_grid_thw"])  # check
@@ -55,11 +56,10 @@ async def _prepare(
         return result
 
     caching = site.patch.sibling("media_cache")
-    if caching and cache_of(owner):
-        return await cache.serve(
-            caching, owner, self.io_executor, kind, mm_items, make
-        )  # read, look up, keep
-    return await make(dict(enumerate(mm_items)))
+    with figures.counted() as tally:
+        if caching and cache_of(owner):  # read, look up, keep
+            return await cache.serve(caching, owner, self.io_executor, kind, mm_items, make, tally)
+        return await make(dict(enumerate(mm_items)))
 
 
 images, videos = partial(_prepare, "image"), partial(_prepare, "video")

@@ -1,22 +1,24 @@
 """Sends one round of a workload to a server, through SGLang's own benchmark client, and sums it up."""
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import importlib.util
 import re
 import time
 from argparse import Namespace
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 import aiohttp
 import numpy as np
 
-from bench import memory
-from bench.agreement import Answer
-from bench.workloads import Messages, Workload, chat
-from sglang_vl_fastpath.testing.server import Server
+from sglang_vl_fastpath.commands.bench import memory
+from sglang_vl_fastpath.commands.bench.agreement import Answer
+from sglang_vl_fastpath.commands.bench.running import RunningServer
+from sglang_vl_fastpath.commands.bench.workloads import Messages, Workload, chat, fields_of
+from sglang_vl_fastpath.testing.server import Server as OwnServer
 
 OUTPUT_TOKENS = 8
 _LONG_ANSWER = 128  # at a request rate, so that new prompts arrive while others decode
@@ -24,6 +26,7 @@ _TEXT_INTERVAL = 0.1
 _PING_INTERVAL = 0.02
 _ASK_FOR_CACHED_TOKENS = {"return_cached_tokens_details": True, "stream_options": {"include_usage": True}}
 
+Server = OwnServer | RunningServer
 Metrics = dict[tuple[str, str], float]  # (metric, unit) -> value
 
 
@@ -52,11 +55,13 @@ async def _send(server: Server, messages: Messages, tokens: int, extra: dict[str
     # SGLang's client starts its clock, serialises the body, and only then first yields to the loop.
     yielded: list[float] = []
     asyncio.get_running_loop().call_soon(lambda: yielded.append(time.perf_counter()))
-    reply = await send(request(messages, url, 0, tokens, "default", "", None, extra or {}))
+    reply = await send(
+        request(messages, url, 0, tokens, "default", "", None, fields_of(messages) | (extra or {}))
+    )
     if not reply.success:
         raise server.error(f"a request failed ({reply.error.strip()[-400:]})")
     serialising = max(yielded[0] - reply.start_time, 0)
-    reply.ttft -= serialising
+    reply.ttft = (reply.ttft or reply.latency) - serialising  # a tool call has no text
     reply.latency -= serialising
     return reply
 
@@ -95,9 +100,9 @@ async def _text_clients(server: Server, until: asyncio.Future[Any], window: floa
     return [reply.ttft for reply in await asyncio.gather(*sent)]
 
 
-async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
+async def ping_waits(server: Server, until: asyncio.Future[Any]) -> list[float]:
     """Of a client that needs the HTTP process and not the model."""
-    longest = 0.0
+    waits = []
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(None)) as session:
         while not until.done():
             start = time.perf_counter()
@@ -106,18 +111,18 @@ async def _longest_wait(server: Server, until: asyncio.Future[Any]) -> float:
                     await reply.read()
             except aiohttp.ClientError as error:
                 raise server.error(f"a ping failed ({error})") from None
-            longest = max(longest, time.perf_counter() - start)
+            waits.append(time.perf_counter() - start)
             await asyncio.wait([until], timeout=_PING_INTERVAL)
-    return longest
+    return waits
 
 
 async def _beside_text(server: Server, requests: list[Messages], concurrency: int, window: float) -> Metrics:
     media = asyncio.create_task(_send_all(server, requests, concurrency))
-    text, wait, replies = await asyncio.gather(
-        _text_clients(server, media, window), _longest_wait(server, media), media
+    text, waits, replies = await asyncio.gather(
+        _text_clients(server, media, window), ping_waits(server, media), media
     )
     return _spread("text TTFT", text) | {
-        ("longest wait for the HTTP process", "ms"): 1e3 * wait,
+        ("longest wait for the HTTP process", "ms"): 1e3 * max(waits, default=0),
         ("TTFT median", "ms"): 1e3 * float(np.median([reply.ttft for reply in replies])),
     }
 
@@ -125,10 +130,8 @@ async def _beside_text(server: Server, requests: list[Messages], concurrency: in
 async def _later_turns(server: Server, requests: list[Messages], concurrency: int) -> Metrics:
     replies = await _send_all(server, requests, concurrency, _ASK_FOR_CACHED_TOKENS)
     cached = sum(reply.cached_tokens for reply in replies) / sum(reply.prompt_len for reply in replies)
-    return {
-        ("TTFT median", "ms"): 1e3 * float(np.median([reply.ttft for reply in replies])),
-        ("prompt tokens from the prefix cache", "%"): 100 * cached,
-    }
+    spread = _spread("TTFT", [reply.ttft for reply in replies])
+    return spread | {("prompt tokens from the prefix cache", "%"): 100 * cached}
 
 
 async def _first_turns(sending: Awaitable[list[Any]]) -> Metrics:
@@ -151,15 +154,19 @@ def _spread(name: str, seconds: list[float]) -> Metrics:
 
 def flush_caches(server: Server) -> None:
     """Empty the prefix, embedding and preprocessing caches, which SGLang refuses while a request runs."""
+    if isinstance(server, RunningServer) and not server.may_flush:
+        return
     for _ in range(100):
-        if server.post("/flush_cache").ok:
+        if (reply := server.post("/flush_cache")).ok:
             return
         time.sleep(0.1)
-    raise server.error("the caches could not be flushed")
+    raise server.error(f"the caches could not be flushed (status {reply.status_code}). See --keep-caches")
 
 
 def _tower_passes(server: Server) -> float:
     """The ranks of one tensor-parallel group make the same passes, so they count once."""
+    if isinstance(server, RunningServer):
+        return server.passes() or 0
     group = re.findall(r"\btp_size\W+(\d+)", server.log())
     return sum(server.tower_passes().values()) / int(group[0] if group else 1)
 
@@ -181,34 +188,47 @@ def run_round(
     requests = workload.requests(number)
     concurrency = len(requests) if workload.all_at_once else concurrency
     start_round(server, workload, number, concurrency)
-    pid, passes = server.process.pid, _tower_passes(server)
-    before, cpu = memory.restart_peak(pid), cpu_seconds(pid)
-    if workload.with_text_clients:
-        metrics = asyncio.run(_beside_text(server, requests, concurrency, window))
-    elif workload.repeats_media:
-        metrics = asyncio.run(_later_turns(server, requests, concurrency))
-    elif workload.arrivals:
-        metrics = asyncio.run(_first_turns(_send_on_time(server, requests, workload.arrivals(number))))
-    else:
-        metrics = asyncio.run(_first_turns(_send_all(server, requests, concurrency)))
-    spent = cpu_seconds(pid) - cpu
+    passes = _tower_passes(server)
+    with _watching(server, 0 if workload.with_text_clients else len(requests)) as of_the_process:
+        if workload.with_text_clients:
+            sending = _beside_text(server, requests, concurrency, window)
+        elif workload.repeats_media or workload.is_a_sequence:
+            sending = _later_turns(server, requests, concurrency)
+        elif workload.arrivals:
+            sending = _first_turns(_send_on_time(server, requests, workload.arrivals(number)))
+        else:
+            sending = _first_turns(_send_all(server, requests, concurrency))
+        metrics = asyncio.run(sending)
     passes = _tower_passes(server) - passes  # none are seen if SGLANG_PLUGINS leaves the probe out
-    if passes and not workload.repeats_media:
+    if passes and workload.is_a_sequence:
+        metrics["tower passes", "count"] = passes
+    elif passes and not workload.repeats_media:
         items = sum(len(messages[0]["content"]) - 1 for messages in requests)
         metrics["tower passes per item", "count"] = passes / items
-    if not workload.with_text_clients:  # whose number differs between the sides
-        metrics["HTTP process CPU time a request", "ms"] = 1e3 * spent / len(requests)
+    return metrics | of_the_process
+
+
+@contextlib.contextmanager
+def _watching(server: Server, requests: int) -> Iterator[Metrics]:
+    """The HTTP process, if it is ours. `requests` is 0 where their number differs between the sides."""
+    metrics: Metrics = {}
+    if isinstance(server, RunningServer):
+        yield metrics
+        return
+    before, cpu = memory.restart_peak(pid := server.process.pid), cpu_seconds(pid)
+    yield metrics
+    if requests:
+        metrics["HTTP process CPU time a request", "ms"] = 1e3 * (cpu_seconds(pid) - cpu) / requests
     metrics["HTTP process peak memory", "MiB"] = memory.peak(pid)
     metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
-    return metrics
 
 
 def logprobs(server: Server, messages: Messages) -> Answer:
     """The greedy answer, with the logprobs that SGLang's client does not keep."""
     body = {"model": "default", "messages": messages, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
-    body |= {"logprobs": True, "top_logprobs": 5, "ignore_eos": True}
+    body |= fields_of(messages) | {"logprobs": True, "top_logprobs": 5, "ignore_eos": True}
     reply = server.post("/v1/chat/completions", body, timeout=3600)
     if not reply.ok:
         raise Refused(reply.text[:400])
-    steps = reply.json()["choices"][0]["logprobs"]["content"]
+    steps = reply.json()["choices"][0]["logprobs"]["content"] or []
     return [(step["token"], [top["logprob"] for top in step["top_logprobs"]]) for step in steps]

@@ -4,13 +4,16 @@ import contextlib
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bench import agreement, client, memory
-from bench.results import Results, Row
-from bench.sides import Side
-from bench.workloads import Workload
+from tqdm import tqdm
+
+from sglang_vl_fastpath.commands.bench import agreement, client, memory
+from sglang_vl_fastpath.commands.bench.results import Results, Row
+from sglang_vl_fastpath.commands.bench.running import RunningServer
+from sglang_vl_fastpath.commands.bench.sides import Side
+from sglang_vl_fastpath.commands.bench.workloads import Workload
 from sglang_vl_fastpath.testing.server import Server
 
 
@@ -30,32 +33,40 @@ class Comparison:
     together: bool
     env: dict[str, str]
     on_sample: Callable[[], None] = lambda: None  # called when the results have grown
+    running: Mapping[str, RunningServer] | None = None  # by side, if none is to be booted
 
     _results: Results = field(init=False)
+    _bar: tqdm = field(init=False)
     _rows: dict[tuple[str, str, str], Row] = field(default_factory=dict)
     _window: float = 0  # for which text clients arrive: as long as the baseline's first long video took
     _answers: dict[tuple[str, str], dict[str, agreement.Answer]] = field(default_factory=dict)
-    _had_a_long_video: set[Server] = field(default_factory=set)
+    _had_a_long_video: set[client.Server] = field(default_factory=set)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def run(self, results: Results) -> None:
         """Every sample goes into `results` at once, so that an interrupted run loses only the last."""
         self._results = results
+        pairs = sum(side.takes(workload) for side in self.sides for workload in self.workloads)
+        steps = pairs * (self.rounds + (1 if self.together else self.rounds))  # with the warm-ups
+        self._bar = tqdm(total=steps, unit="step", disable=None)  # only on a terminal
         try:
             self._run_together() if self.together else self._run_in_turn()
         finally:
+            self._bar.close()
             for side, patches in self._used.items():
                 results.notes.append(f"{self.name}, {side}: used {', '.join(sorted(patches)) or 'no patch'}.")
 
     def _run_together(self) -> None:
-        with self._servers(self.sides) as servers:
+        with contextlib.nullcontext(self.running) if self.running else self._servers(self.sides) as servers:
             for workload in self.workloads:
                 taking = [side for side in self.sides if side.takes(workload)]
                 for side in taking:
                     self._warm_up(side.name, servers[side.name], workload)
+                    self._bar.update()
                 for number in range(self.rounds):
                     for side in _order(taking, number):
                         self._measure(side.name, servers[side.name], workload, number)
+                        self._bar.update()
 
     def _run_in_turn(self) -> None:
         """A fresh boot for every sample, in the order A B, B A, so that drift falls on both sides."""
@@ -65,9 +76,10 @@ class Comparison:
                     for workload in filter(side.takes, self.workloads):
                         self._warm_up(side.name, servers[side.name], workload)
                         self._measure(side.name, servers[side.name], workload, number)
+                        self._bar.update(2)
 
     @contextlib.contextmanager
-    def _servers(self, sides: Sequence[Side]) -> Iterator[dict[str, Server]]:
+    def _servers(self, sides: Sequence[Side]) -> Iterator[Mapping[str, client.Server]]:
         self._say(f"starting {' and '.join(side.name for side in sides)}")
         with contextlib.ExitStack() as stack:
             servers = {
@@ -94,23 +106,25 @@ class Comparison:
                 for side, server in servers.items():
                     self._used[side].update(*server.patches("using").values())
 
-    def _warm_up(self, side: str, server: Server, workload: Workload) -> None:
+    def _warm_up(self, side: str, server: client.Server, workload: Workload) -> None:
         if workload.with_text_clients and server in self._had_a_long_video:
             return
         if workload.name == "long_video":
             self._had_a_long_video.add(server)
         self._say(f"{workload.name}: warming up {side}")
         is_first = (workload.name, side) not in self._answers
-        requests = (
-            dict(workload.files) if is_first and workload.files else dict(zip([""], workload.requests(-1)))
-        )
+        requests = dict(zip([""], workload.requests(-1)))
+        if is_first and (workload.files or workload.is_a_sequence):
+            requests = dict(workload.files) or {
+                f"turn {n}": one for n, one in enumerate(workload.requests(-1), 1)
+            }
         client.start_round(server, workload, -1, self.concurrency)
         start, answers = time.perf_counter(), {}
         for name, messages in requests.items():
             try:
                 answers[name] = client.logprobs(server, messages)
             except client.Refused as refusal:
-                if not name or side != self.sides[0].name:
+                if name not in workload.files or side != self.sides[0].name:
                     raise server.error(f"{side} refused {name or 'a request'} ({refusal})") from None
                 del workload.files[name]
                 self._note(f"Skipped {name}: {side} refused it ({refusal}).")
@@ -130,11 +144,11 @@ class Comparison:
         if any(differing):
             self._note(f"The two sides chose different tokens for {', '.join(differing)}.")
 
-    def _measure(self, side: str, server: Server, workload: Workload, number: int) -> None:
+    def _measure(self, side: str, server: client.Server, workload: Workload, number: int) -> None:
         if not workload.requests(number):  # all its files were refused
             return
         self._say(f"{workload.name}: round {number + 1} of {self.rounds}, {side}")
-        before = memory.on_the_cards()
+        before = None if self.running else memory.on_the_cards()
         metrics = client.run_round(server, workload, number, self.concurrency, self._window)
         if before is not None and (after := memory.on_the_cards()) is not None:
             metrics["GPU memory gained during a round", "MiB"] = after - before
@@ -151,8 +165,11 @@ class Comparison:
         client.flush_caches(server)  # an idle side would hold gigabytes, and a killed one leave them behind
 
     def _note(self, note: str) -> None:
-        self._say(note)
+        tqdm.write(f"{self.name}: {note}", sys.stderr)
         self._results.notes.append(f"{self.name}: {note}")
 
     def _say(self, message: str) -> None:
-        print(f"{self.name}: {message}", file=sys.stderr, flush=True)
+        if self._bar.disable:
+            print(f"{self.name}: {message}", file=sys.stderr, flush=True)
+        else:
+            self._bar.set_description(f"{self.name}: {message}")

@@ -7,20 +7,16 @@ from typing import Any
 
 from tabulate import tabulate
 
-from bench.results import CONFIDENCE, Ratio, Results, Row
+from sglang_vl_fastpath.commands.bench.results import CONFIDENCE, Ratio, Results, Row
 
-_CHARTED = (
-    "time",
-    "TTFT median",
-    "text TTFT P99",
-    "longest wait",
-    "tower passes",
-)  # how a metric's name starts
+# The rows that answer the question, by how their metric's name starts
+_LEADING = ("time", "TTFT median", "tower passes", "text TTFT P99", "longest wait")
 _IN_WORDS = {
     "text_beside_video": "A 60-second video beside text clients",
     "same_video": "A new question on a known video",
     "same_pages": "A new question on known pages",
     "agent_screenshots": "An agent's newest screenshot",
+    "agent_window": "An agent that keeps three screenshots",
 }
 _FEWEST_ROUNDS = 3  # for an interval. With two, its ends are 64 standard errors out
 _WIDEST = 1000  # of an interval's high end over its low end
@@ -35,14 +31,22 @@ def _has_an_interval(row: Row, ratio: Ratio) -> bool:
 
 
 def describe(row: Row) -> str:
+    if len(row.samples) < 2:
+        return ""
     if row.unit == "MiB":
         return _describe_difference(row)
     if (ratio := row.ratio()) is None:
         return "needs more rounds" if row.rounds < 2 else ""
+    against = "; the medians point the other way, since the rounds disagree" * _is_against_medians(row, ratio)
     if not _has_an_interval(row, ratio):
-        return f"{number(ratio.value)}x (needs more rounds)"
+        return f"{number(ratio.value)}x (needs more rounds){against}"
     figures = f"{number(ratio.value)}x ({number(ratio.low)} to {number(ratio.high)})"
-    return figures if ratio.verdict == "better" else f"{ratio.verdict}: {figures}"
+    return (figures if ratio.verdict == "better" else f"{ratio.verdict}: {figures}") + against
+
+
+def _is_against_medians(row: Row, ratio: Ratio) -> bool:
+    baseline, ours, *_ = map(median, row.samples.values())
+    return (ours - baseline if row.higher_is_better else baseline - ours) * (ratio.value - 1) < 0
 
 
 def _describe_difference(row: Row) -> str:
@@ -52,20 +56,27 @@ def _describe_difference(row: Row) -> str:
     return f"{value} MiB ({f'{low} to {high}' if row.rounds >= _FEWEST_ROUNDS else 'needs more rounds'})"
 
 
-def render(results: Results, markdown: bool = False) -> str:
+def render(results: Results, markdown: bool = False, all_rows: bool = True) -> str:
+    shown = results.rows if all_rows or results.command != "serve" else _leading(results.rows)
     style = "github" if markdown else "simple"
     hardware = results.hardware
     machine = f"{hardware.get('cpu')}, {hardware.get('cores')} cores, {hardware.get('gpu') or 'no GPU'}"
     sections = [f"{machine}; {', '.join(f'{name} {version}' for name, version in results.packages.items())}"]
-    for name in dict.fromkeys(row.name for row in results.rows):
-        rows = [row for row in results.rows if row.name == name]
+    for name in dict.fromkeys(row.name for row in shown):
+        rows = [row for row in shown if row.name == name]
         sides = list(dict.fromkeys(side for row in rows for side in row.samples))
         headers = ["Case", "Metric", *sides, f"Gain ({CONFIDENCE:.0%} interval)"]
         table = tabulate([_cells(row, sides) for row in rows], headers, style, disable_numparse=True)
         sections.append(f"### {name}\n\n{table}" if markdown else f"{name}\n{table}")
     if results.agreement:
         sections.append(tabulate(results.agreement, "keys", style, floatfmt=".3g"))
+    if hidden := len(results.rows) - len(shown):
+        sections.append(f"{hidden} more rows are in the JSON, and --all-rows shows them.")
     return "\n\n".join([*sections, *results.notes]) + "\n"
+
+
+def _leading(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.metric.startswith(_LEADING)] or rows
 
 
 def _cells(row: Row, sides: list[str]) -> list[str]:
@@ -77,7 +88,7 @@ def _charted(results: Results) -> dict[str, list[tuple[str, Row, Ratio]]]:
     """Under each heading, the rows that differ only in their model, or in an op's case."""
     groups = defaultdict(list)
     for row in results.rows:
-        if row.metric.startswith(_CHARTED) and (ratio := row.ratio()):
+        if row.metric.startswith(_LEADING) and (ratio := row.ratio()):
             subject, label = (row.case, row.name) if results.command == "serve" else (row.name, row.case)
             groups[f"{_IN_WORDS.get(subject, subject)}: {row.metric}"].append((label, row, ratio))
     return groups

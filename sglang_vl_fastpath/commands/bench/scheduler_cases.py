@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from bench.peers import STOCK, has_sglang
-from bench.timing import OURS, Case, Side
+from sglang_vl_fastpath.commands.bench.peers import STOCK, has_sglang
+from sglang_vl_fastpath.commands.bench.timing import OURS, Case, Side
 from sglang_vl_fastpath.testing import parts, steps
 
 

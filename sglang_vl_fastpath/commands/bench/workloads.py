@@ -1,8 +1,9 @@
-"""The requests that `serve` sends. Generated media comes twice only within one chat of `REPEATED`."""
+"""The requests that `serve` sends. Generated media comes twice only within one chat."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,13 @@ Messages = list[dict[str, Any]]
 
 NEVER_REPEATED = ("image", "many_images", "short_video", "long_video", "text_beside_video", "many_clients")
 REPEATED = ("same_video", "same_pages", "agent_screenshots")
-GENERATED = (*NEVER_REPEATED, *REPEATED, "steady_images", "small_images")  # a name's place seeds its media
+GENERATED = (
+    *NEVER_REPEATED,
+    *REPEATED,
+    "steady_images",
+    "small_images",
+    "agent_window",
+)  # a name's place seeds its media
 TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
 SMALL_SIDES = (224, 768)  # the least and the most pixels
@@ -29,7 +36,20 @@ EVERYDAY_SIZES = [
     (750, 1334),
     (876, 1240),
 ]
+_WINDOW, _WINDOW_STEPS = 3, 6  # an agent's screenshots: those that it keeps, and all
 _QUESTIONS = ("Describe this.", "What comes first?", "Which colours are there?", "How does it end?")
+
+
+class Recorded(Messages):
+    """The messages of a user's own request, with its other fields."""
+
+    def __init__(self, messages: Messages, fields: dict[str, Any]) -> None:
+        super().__init__(messages)
+        self.fields = fields
+
+
+def fields_of(messages: Messages) -> dict[str, Any]:
+    return messages.fields if isinstance(messages, Recorded) else {}
 
 
 @dataclass
@@ -41,6 +61,7 @@ class Workload:
     earlier_turns: Callable[[int], list[Messages]] = lambda _: []  # of a round: sent first, and not measured
     arrivals: Callable[[int], list[float]] | None = None  # in seconds, whatever the server's progress
     files: dict[str, Messages] = field(default_factory=dict)  # the requests, if they are a user's own
+    is_a_sequence: bool = False  # all of it is measured, and later requests may meet what earlier ones left
 
     @property
     def repeats_media(self) -> bool:
@@ -117,6 +138,25 @@ def _repeated(name: str, seed: int, concurrency: int, scale: int) -> Workload:
     return Workload(name, lambda n: requests(n)[split:], earlier_turns=lambda n: requests(n)[:split])
 
 
+def _window_turns(seed: int) -> list[Messages]:
+    """Once a screenshot is dropped, the prompt starts otherwise, and the prefix cache misses the rest."""
+    shots = [_image(1280, 720, _WINDOW_STEPS * seed + step) for step in range(_WINDOW_STEPS)]
+    steps = [
+        [*chat(f"Step {step + 1}. What next?", shot), {"role": "assistant", "content": "Scroll down."}]
+        for step, shot in enumerate(shots)
+    ]
+    return [[*chain(*steps[max(end - _WINDOW, 0) : end])][:-1] for end in range(1, _WINDOW_STEPS + 1)]
+
+
+def _agent_window(name: str, seed: int, concurrency: int) -> Workload:
+    @functools.cache
+    def requests(round_number: int) -> list[Messages]:
+        first = _first_seed(name, seed, round_number, concurrency)
+        return [*chain(*zip(*map(_window_turns, range(first, first + concurrency))))]
+
+    return Workload(name, requests, is_a_sequence=True)
+
+
 def _steady(name: str, seed: int, concurrency: int, rate: float) -> Workload:
     """A Poisson process, with the same arrivals for every side."""
     sizes = EVERYDAY_SIZES * 2 * concurrency
@@ -136,6 +176,8 @@ def _steady(name: str, seed: int, concurrency: int, rate: float) -> Workload:
 def generated(name: str, seed: int, concurrency: int, scale: int = 1, rate: float = 1) -> Workload:
     if name == "steady_images":
         return _steady(name, seed, concurrency, rate)
+    if name == "agent_window":
+        return _agent_window(name, seed, concurrency)
     if name in REPEATED:
         return _repeated(name, seed, concurrency, scale)
     count = {

@@ -3,10 +3,9 @@
 import mimetypes
 from pathlib import Path
 
-import av
 from PIL import Image
 
-from bench.workloads import Workload, chat
+from sglang_vl_fastpath.commands.bench.workloads import Workload, chat
 from sglang_vl_fastpath.testing.samples import data_url
 
 mimetypes.add_type("image/webp", ".webp")
@@ -32,6 +31,8 @@ def from_folder(folder: Path) -> tuple[list[Workload], list[str]]:
 
 
 def _fault(file: Path, kind: str) -> str | None:
+    import av  # which SGLang does not bring
+
     try:
         if kind == "image":
             with Image.open(file) as image:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from bench.peers import PLAIN, STOCK, has_sglang, has_transformers
-from bench.timing import OURS, Case, Side
 from sglang_vl_fastpath import ops
+from sglang_vl_fastpath.commands.bench.peers import PLAIN, STOCK, has_sglang, has_transformers
+from sglang_vl_fastpath.commands.bench.timing import OURS, Case, Side
 from sglang_vl_fastpath.testing import reference
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.prompts import IMAGE, VIDEO, Prompt, sglang_function

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from bench.peers import STOCK, has_sglang
-from bench.timing import OURS, Case, Side
+from sglang_vl_fastpath.commands.bench.peers import STOCK, has_sglang
+from sglang_vl_fastpath.commands.bench.timing import OURS, Case, Side
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.families import FAMILIES

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
-
 Answer = list[tuple[str, list[float]]]  # each token, and the logprobs of the likeliest five
 
 
@@ -22,5 +20,5 @@ def compare(baseline: Mapping[str, Answer], ours: Mapping[str, Answer]) -> tuple
 def _one(baseline: Answer, ours: Answer) -> tuple[int, float]:
     same = len(list(takewhile(lambda pair: pair[0][0] == pair[1][0], zip(baseline, ours))))
     # A near tie can pick another token; after that one, the two continue different texts.
-    compared = [[logprobs for _, logprobs in answer[: same + 1]] for answer in (ours, baseline)]
-    return same, float(np.abs(np.subtract(compared[0], compared[1])).max())
+    pairs = zip(baseline[: same + 1], ours)
+    return same, max((abs(a - b) for (_, one), (_, other) in pairs for a, b in zip(one, other)), default=0.0)

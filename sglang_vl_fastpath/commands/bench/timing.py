@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from bench import memory
-from bench.results import Row
+from sglang_vl_fastpath.commands.bench import memory
+from sglang_vl_fastpath.commands.bench.results import Row
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.parts import setting, used
 

@@ -8,11 +8,17 @@ from pathlib import Path
 
 import torch
 
-from bench import index_cases, kernel_cases, media_cases, scheduler_cases, tower_cases
-from bench.peers import PLAIN, has_sglang
-from bench.report import describe
-from bench.results import Results
-from bench.timing import Case, measure
+from sglang_vl_fastpath.commands.bench import (
+    index_cases,
+    kernel_cases,
+    media_cases,
+    scheduler_cases,
+    tower_cases,
+)
+from sglang_vl_fastpath.commands.bench.peers import PLAIN, has_sglang
+from sglang_vl_fastpath.commands.bench.report import describe
+from sglang_vl_fastpath.commands.bench.results import Results
+from sglang_vl_fastpath.commands.bench.timing import Case, measure
 
 OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
     cases.__name__: cases

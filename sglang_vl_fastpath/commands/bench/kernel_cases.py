@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from bench.peers import PLAIN, STOCK, has_sglang, has_transformers
-from bench.timing import FLOOR, OURS, Case, Side
 from sglang_vl_fastpath import ops
+from sglang_vl_fastpath.commands.bench.peers import PLAIN, STOCK, has_sglang, has_transformers
+from sglang_vl_fastpath.commands.bench.timing import FLOOR, OURS, Case, Side
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.testing import parts, reference
 from sglang_vl_fastpath.testing.compare import distance

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from bench.peers import STOCK, has_sglang
-from bench.timing import OURS, Case, Side, now
-from bench.workloads import MIXED_SIZES
+from sglang_vl_fastpath.commands.bench.peers import STOCK, has_sglang
+from sglang_vl_fastpath.commands.bench.timing import OURS, Case, Side, now
+from sglang_vl_fastpath.commands.bench.workloads import MIXED_SIZES
 from sglang_vl_fastpath.layers.graphs import SIZES
 from sglang_vl_fastpath.ops.cache import geometry_cache
 from sglang_vl_fastpath.testing import parts

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bench.workloads import TOKENS_OF_A_CHAT, Workload
+from sglang_vl_fastpath.commands.bench.workloads import TOKENS_OF_A_CHAT, Workload
 from sglang_vl_fastpath.patcher.settings import switched_off
 from sglang_vl_fastpath.patches import PATCHES
 

@@ -1,0 +1,1 @@
+"""`bench`: compares two servers, or each op with stock. It starts in `main.py`."""

@@ -1,0 +1,24 @@
+"""A side whose server is up already. All that is known of it comes over HTTP."""
+
+from sglang_vl_fastpath.commands.remote import Remote, RemoteError
+
+
+class RunningServer(Remote):
+    def __init__(self, url: str, may_flush: bool) -> None:
+        super().__init__(url)
+        self.may_flush = may_flush
+        settings = self.settings()
+        self.model = str(settings.get("served_model_name"))
+        # Each rank that has a request counts its passes.
+        self._ranks = max(settings.get("tp_size", 1) // settings.get("attn_dp_size", 1), 1)
+        try:
+            [(info, _), *_] = self.figures().labelled("info")
+            self.note = f"{self.url} runs sglang_vl_fastpath {info['version']} under {info['mode']}."
+            self._has_figures = True
+        except RemoteError as lack:
+            self.note = f"Tower passes are not seen at {str(lack).partition('. ')[0]}."
+            self._has_figures = False
+
+    def passes(self) -> float | None:
+        """So far, of all its clients."""
+        return self.figures().total("tower_passes_total") / self._ranks if self._has_figures else None
