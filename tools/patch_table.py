@@ -1,6 +1,7 @@
 """Rewrites the list of patches in docs/patches.md, and the table of models, from the records."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
@@ -33,38 +34,39 @@ class AnyRelease(Engine):
         return False
 
 
-def row(patch: Patch) -> list[str]:
-    names = dict.fromkeys(
-        target.partition(":")[2] for target in {**patch.replaces, **patch.wraps} or patch.takes_over
-    )
-    known = {other.name for other in PATCHES}
-    needs = [name for name in patch.dependencies if name in known]
-    why = (
-        patch.why
-        + (f" Needs `{'` or `'.join(needs)}`." if needs else "")
-        + ("" if patch.default and patch.kind != "fix" else " Opt-in.")
-    )
-    targets = "<br>".join(f"`{name}`" for name in names)
-    return [f"`{patch.name}`", patch.kind, str(patch.models), why, targets, patch.retire_when]
+def rows_of_patches() -> list[list[str]]:
+    """Patches that differ only in their family share a row. The fixes have a page of their own."""
+    known, alike = {patch.name for patch in PATCHES}, defaultdict(list)
+    for patch in (patch for patch in PATCHES if patch.kind != "fix"):
+        alike[patch.kind, patch.why + " It is opt-in." * (not patch.default)].append(patch)
+    rows = []
+    for (kind, why), patches in alike.items():
+        needs = [name for patch in patches for name in patch.dependencies if name in known]
+        shown = dict.fromkeys(
+            f"`_{name.rpartition('_')[2]}`" if len(needs) > 1 else f"`{name}`" for name in needs
+        )
+        rows.append([", ".join(f"`{patch.name}`" for patch in patches), kind, why, ", ".join(shown)])
+    return rows
 
 
 def models_page() -> str:
     engine = AnyRelease(RECORDS, "", lambda: None)
     everything = [Status(patch.name, "applies", "", patch.kind, "", 0) for patch in RECORDS]
-    rows = [["Model", *GAINS, "Fixes"], ["---"] * (len(GAINS) + 2)]
+    alike = defaultdict(list)
     for name, model in KNOWN.items():
-        gets = {
-            r.name: r.kind for r in coverage.for_model(engine, everything, model).rows if r.state == "applies"
-        }
+        found = coverage.for_model(engine, everything, model).rows
+        gets = {row.name: row.kind for row in found if row.state == "applies"}
         gains = ["yes" if gets.keys() & names else "no" for names in GAINS.values()]
-        rows.append([name, *gains, str([*gets.values()].count("fix"))])
+        alike[*gains, str([*gets.values()].count("fix"))].append(name)
+    rows = [["Models", *GAINS, "Fixes"], ["---"] * (len(GAINS) + 2)]
+    rows += [[", ".join(names), *cells] for cells, names in alike.items()]
     before, _, rest = MODELS_PAGE.read_text().partition(MODELS_START)
     table = "".join(f"| {' | '.join(r)} |\n" for r in rows)
     return f"{before}{MODELS_START}\n{table}\n{MODELS_END}{rest.partition(MODELS_END)[2]}"
 
 
 def page() -> str:
-    rows = [["Patch", "Class", "Models", "Why", "Targets", "Retire when"], ["---"] * 6, *map(row, PATCHES)]
+    rows = [["Patches", "Class", "Why", "Needs"], ["---"] * 4, *rows_of_patches()]
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "".join(f"| {' | '.join(r)} |\n" for r in rows)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import requests
@@ -33,12 +34,18 @@ class Figures:
         return sum(value for _, value in self.labelled(name))
 
 
+def ranks_of(settings: Mapping[str, Any]) -> int:
+    """Those that encode the same request, each of which counts it."""
+    return max((settings.get("tp_size") or 1) // (settings.get("attn_dp_size") or 1), 1)
+
+
 class Remote:
     def __init__(self, url: str) -> None:
         """It also takes the base URL of an OpenAI client, and that of the metrics."""
         self.url = re.sub(r"(/v1|/metrics)?/*$", "", url if "://" in url else f"http://{url}")
         self._http = requests.Session()
         self._http.trust_env = False  # no proxy: its time would count, and loopback must not reach it
+        self._http.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
         if key := os.environ.get(_KEY):
             self._http.headers["Authorization"] = f"Bearer {key}"
 

@@ -50,8 +50,9 @@ class InOrder:
 
         self.metadata, self._length = copy.copy(decoder.metadata), len(decoder)
         self._times = times_of(source)
-        if not self._times and self.metadata.average_fps_from_header:  # the average comes from those times
-            self.metadata.average_fps = self.metadata.average_fps_from_header
+        # Without times the average rate is nonsense, and the header's may count fields.
+        if not self._times and (first := next(_frames(source), None)) and first.duration_seconds > 0:
+            self.metadata.average_fps = round(1 / first.duration_seconds, 6)
         if _is_avi(_head(source)):  # whose times are those of decoding
             self._times = []
         self._source, self._converter = source, ColorConverter("cpu")

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -59,9 +59,9 @@ def has_packets(fix: AppliedPatch | None) -> bool:
     return False
 
 
-def pixels_by_kind(loaded: upstream.Loaded) -> dict[str, int]:
+def pixels_by_kind(images: Sequence[object], videos: Sequence[object]) -> dict[str, int]:
     """Of the media that is still to be resized. A stand-in has none."""
-    kinds = {"image": loaded.images, "video": loaded.videos}
+    kinds = {"image": images, "video": videos}
     return {kind: sum(map(_pixels, media or ())) for kind, media in kinds.items()}
 
 

@@ -137,6 +137,11 @@ class TokenizerManager(Protocol):
     ) -> None: ...
 
 
+@defined_in(f"{_SRT}.managers.tokenizer_manager:TokenizerManager")
+class Validating(Protocol):
+    async def _tokenize_one_request(self, obj: Request, *args: object, **kwargs: object) -> object: ...
+
+
 class Named(Protocol):
     name: str
 

@@ -120,11 +120,14 @@ class TestReports(ServerTestCase):
         left = {key[1] for key, value in (after - before).items() if key[0] == "stock_calls_total"}
         self.assertEqual(left, set())  # so the canary's query is silent for ordinary requests
         ask(server, video)
-        stray = video | {"text": video["text"] + "<|vision_start|>"}  # which finds its video in the cache
-        before_it = scrape(server)
-        self.assertEqual(server.post("/generate", stray).status_code, 400)
-        grown = scrape(server) - before_it
-        self.assertEqual((grown["cache_hits_total",], grown["fast_calls_total", "media_cache"]), (1, 0))
+        # Each finds its video in the cache. We refuse the first, and SGLang the second.
+        for more in ("<|vision_start|>", "long " * 14000):
+            before = scrape(server)
+            self.assertEqual(
+                server.post("/generate", video | {"text": video["text"] + more}).status_code, 400
+            )
+            grown = scrape(server) - before
+            self.assertEqual((grown["cache_hits_total",], grown["fast_calls_total", "media_cache"]), (1, 0))
         server.post("/flush_cache?timeout=60").raise_for_status()
         self.assertEqual(scrape(server)["cache_bytes",], 0)
 

@@ -116,7 +116,8 @@ class TestSavings(ServerTestCase):
                 self.assertRegex(advise(stock.url)[1], "does not run sglang_vl_fastpath")
             with self.subTest("the dashboard"):
                 self.check_the_dashboard(ours)
-            passes_for_the_agent(ours)
+            for _ in range(2):
+                passes_for_the_agent(ours)
             client.logprobs(ours, workloads.chat("?", data_url(mp4_clip(96, 64, 8), "video/mp4")))
             advice = advise(ours.url)[1]
             self.assertRegex(advice, r"SGLANG_VL_FASTPATH_CACHE_MB=16\n.*8 MiB evicted")

@@ -188,7 +188,14 @@ class TestSides(unittest.TestCase):
 
 
 class TestReplayFiles(unittest.TestCase):
-    BODY = json.dumps({"messages": [{"role": "user", "content": "é"}], "max_tokens": 900, "cache_salt": "a"})
+    BODY = json.dumps(
+        {
+            "messages": [{"role": "user", "content": "é"}],
+            "max_tokens": 900,
+            "model": "a:7b",
+            "cache_salt": "a",
+        }
+    )
 
     def read(self, data):
         file = Path(self.enterContext(tempfile.TemporaryDirectory()), "requests.jsonl")

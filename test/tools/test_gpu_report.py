@@ -28,7 +28,7 @@ class TestGpuReport(unittest.TestCase):
         with (
             mock.patch.object(gpu_report, "steps", steps),
             mock.patch(
-                "bench.results._hardware",
+                "sglang_vl_fastpath.commands.bench.results._hardware",
                 return_value=json.loads(STORED.read_text())["hardware"] | {"gpu": "A"},
             ),
             mock.patch.object(gpu_report, "sglang_environment", return_value={}),

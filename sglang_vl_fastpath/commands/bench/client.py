@@ -188,7 +188,7 @@ def run_round(
     requests = workload.requests(number)
     concurrency = len(requests) if workload.all_at_once else concurrency
     start_round(server, workload, number, concurrency)
-    passes = _tower_passes(server)
+    before = _tower_passes(server)
     with _watching(server, 0 if workload.with_text_clients else len(requests)) as of_the_process:
         if workload.with_text_clients:
             sending = _beside_text(server, requests, concurrency, window)
@@ -199,8 +199,9 @@ def run_round(
         else:
             sending = _first_turns(_send_all(server, requests, concurrency))
         metrics = asyncio.run(sending)
-    passes = _tower_passes(server) - passes  # none are seen if SGLANG_PLUGINS leaves the probe out
-    if passes and workload.is_a_sequence:
+    so_far = _tower_passes(server)  # none are seen if SGLANG_PLUGINS leaves the probe out
+    passes = so_far - before
+    if so_far and workload.is_a_sequence:
         metrics["tower passes", "count"] = passes
     elif passes and not workload.repeats_media:
         items = sum(len(messages[0]["content"]) - 1 for messages in requests)

@@ -13,8 +13,6 @@ import torch
 from sglang_vl_fastpath.commands.bench import folder, ops, replay, report, sides, workloads
 from sglang_vl_fastpath.commands.bench.arguments import parse_arguments
 from sglang_vl_fastpath.commands.bench.results import Results
-from sglang_vl_fastpath.commands.bench.running import RunningServer
-from sglang_vl_fastpath.commands.bench.serve import Comparison
 from sglang_vl_fastpath.testing.parts import checkpoint
 from sglang_vl_fastpath.testing.server import generated_model_env, generated_model_flags
 
@@ -42,6 +40,9 @@ def _workloads(args: argparse.Namespace, results: Results) -> list[workloads.Wor
 def _compare_running(
     args: argparse.Namespace, results: Results, chosen: list[workloads.Workload], keep: Callable[[], None]
 ) -> None:
+    from sglang_vl_fastpath.commands.bench.running import RunningServer
+    from sglang_vl_fastpath.commands.bench.serve import Comparison
+
     running = {
         side: RunningServer(vars(args)[f"{side}_url"], not args.keep_caches) for side in ("first", "second")
     }
@@ -61,6 +62,8 @@ def _compare_running(
 def _compare_booted(
     args: argparse.Namespace, results: Results, chosen: list[workloads.Workload], keep: Callable[[], None]
 ) -> None:
+    from sglang_vl_fastpath.commands.bench.serve import Comparison
+
     compared = sides.choose(args.baseline, args.setting, chosen, args.first_flags, args.second_flags)
     compared = compared[:2] if args.two_sides else compared
     together = not args.model_path if args.together is None else args.together

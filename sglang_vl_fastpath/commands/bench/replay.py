@@ -8,10 +8,11 @@ from pydantic import ValidationError
 
 from sglang_vl_fastpath.commands.bench.workloads import Messages, Recorded, Workload
 
-_ROUTE = "/v1/chat/completions"
+_ROUTE = "/chat/completions"
 # The benchmark asks both sides for the same few greedy tokens.
 _OURS = (
     *("messages", "stream", "stream_options", "n", "temperature", "logprobs", "top_logprobs", "rid"),
+    "model",  # SGLang would take what follows a colon in another server's name for a LoRA adapter
     *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "ignore_eos"),
 )
 
@@ -36,7 +37,7 @@ def _body(record: object) -> dict[str, Any]:
     from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 
     if isinstance(record, dict) and "messages" not in record and "body" in record:
-        if record.get("url", _ROUTE) != _ROUTE:
+        if not str(record.get("url", _ROUTE)).endswith(_ROUTE):
             raise ValueError(f"it is for {record['url']!r:.60}, and only {_ROUTE} can be replayed")
         record = record["body"]
     if not isinstance(record, dict) or not record.get("messages"):

@@ -71,7 +71,7 @@ def render(results: Results, markdown: bool = False, all_rows: bool = True) -> s
     if results.agreement:
         sections.append(tabulate(results.agreement, "keys", style, floatfmt=".3g"))
     if hidden := len(results.rows) - len(shown):
-        sections.append(f"{hidden} more rows are in the JSON, and --all-rows shows them.")
+        sections.append(f"{hidden} more rows are shown with --all-rows, and --json keeps them.")
     return "\n\n".join([*sections, *results.notes]) + "\n"
 
 

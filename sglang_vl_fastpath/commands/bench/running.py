@@ -1,6 +1,6 @@
 """A side whose server is up already. All that is known of it comes over HTTP."""
 
-from sglang_vl_fastpath.commands.remote import Remote, RemoteError
+from sglang_vl_fastpath.commands.remote import Remote, RemoteError, ranks_of
 
 
 class RunningServer(Remote):
@@ -9,8 +9,7 @@ class RunningServer(Remote):
         self.may_flush = may_flush
         settings = self.settings()
         self.model = str(settings.get("served_model_name"))
-        # Each rank that has a request counts its passes.
-        self._ranks = max(settings.get("tp_size", 1) // settings.get("attn_dp_size", 1), 1)
+        self._ranks = ranks_of(settings)
         try:
             [(info, _), *_] = self.figures().labelled("info")
             self.note = f"{self.url} runs sglang_vl_fastpath {info['version']} under {info['mode']}."

@@ -143,8 +143,10 @@ def combine(
 ) -> object:
     if call := CALL.get():
         kwargs = corrections.of_the_media(call, base_output, kwargs)
+    # The cache times its new media apart from the text, which a hit does not spare.
+    shares = {} if plan.in_force() else pixels_by_kind(base_output.images, base_output.videos)
     # asyncio cannot put StopIteration into a future, and the request would hang.
-    with contextlib.suppress(StopIteration), job.timing(**pixels_by_kind(base_output)):
+    with contextlib.suppress(StopIteration), job.timing(**shares):
         return site.original(self, base_output, *args, **kwargs)  # resize, and tokenise
     raise ValueError("The prompt has more image or video placeholders than the request has media.")
 

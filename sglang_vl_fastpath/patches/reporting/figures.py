@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from itertools import product
 
+from sglang_vl_fastpath.media.job import Scoped
 from sglang_vl_fastpath.media.tally import Tally
 from sglang_vl_fastpath.patcher.metrics import FAST_CALLS, Metric
+from sglang_vl_fastpath.patcher.sites import Site
 
 KINDS = ("image", "video")
 CACHE_SIZES_MB = tuple(16 << step for step in range(13))
@@ -46,21 +48,33 @@ def start_preparing() -> None:
         counter.add(0, kind)
 
 
-def _count(tally: Tally, is_served: bool) -> None:
-    """A request that is refused has saved nothing."""
-    for kind, seconds in list(tally.spent.items()):  # a cancelled request's threads may still add to it
-        PREPARE_SECONDS.add(seconds, kind)
-    if is_served and tally.saved:
-        FAST_CALLS.add(1, "media_cache")
-        for kind, seconds in tally.saved.items():
-            SAVED_SECONDS.add(seconds, kind)
+_TALLIES = Scoped[list[Tally] | None]("fastpath_tallies", None)  # of a request that SGLang may still refuse
 
 
 @contextlib.contextmanager
 def counted() -> Iterator[Tally]:
-    tally, is_served = Tally(), False
+    """Around the preparation of a request's media. One that is refused has saved nothing."""
+    tally = Tally()
     try:
         yield tally
-        is_served = True
     finally:
-        _count(tally, is_served)
+        for kind, seconds in list(tally.spent.items()):  # a cancelled request's threads may still add to it
+            PREPARE_SECONDS.add(seconds, kind)
+    _count_savings(tally) if (waiting := _TALLIES.get()) is None else waiting.append(tally)
+
+
+async def validated(site: Site, *args: object, **kwargs: object) -> object:
+    """SGLang checks a prompt's length only once its media is prepared."""
+    tallies: list[Tally] = []
+    with _TALLIES.holding(tallies):
+        request = await site.original(*args, **kwargs)
+    for tally in tallies:
+        _count_savings(tally)
+    return request
+
+
+def _count_savings(tally: Tally) -> None:
+    if tally.saved:
+        FAST_CALLS.add(1, "media_cache")
+    for kind, seconds in tally.saved.items():
+        SAVED_SECONDS.add(seconds, kind)

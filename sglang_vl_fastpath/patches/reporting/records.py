@@ -28,6 +28,17 @@ REPORTS = (
     _hook("encoder", "sglang.srt.disaggregation.encoder.server:MMEncoder"),
     _hook("launcher", _LAUNCH)._replace(wraps={_LAUNCH: adapter("reporting.summary:launcher")}, reads=()),
     Patch(
+        "the count of saved time",
+        "exact",
+        Models("all"),
+        why="SGLang may refuse a request after its media has been prepared.",
+        retire_when="media_cache has gone",
+        module=MANAGER,
+        wraps={f"{MANAGER}:TokenizerManager._tokenize_one_request": adapter("reporting.figures:validated")},
+        reads=protocols("Validating"),
+        only_observes=True,
+    ),
+    Patch(
         "the count of the tower's work",
         "exact",
         Models("all"),

@@ -19,6 +19,7 @@ from sglang_vl_fastpath.patches.determinism import why_exact
 from sglang_vl_fastpath.patches.engines import VERSION
 from sglang_vl_fastpath.patches.engines import patching as _engine
 from sglang_vl_fastpath.patches.families import is_our_model
+from sglang_vl_fastpath.patches.frontend.cache import lifetime
 from sglang_vl_fastpath.patches.frontend.encoder.setup import owner_of
 from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
 from sglang_vl_fastpath.patches.reporting import encoding, figures
@@ -34,7 +35,7 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
         model = describing.describe(self.model_config, _processor_of(self))
         _report(role, model, getattr(self, "rust_server", None) is not None)
         if metrics.is_started and coverage.is_covered(model):
-            encoding.start(self.model_config) if role == "scheduler" else figures.start_preparing()
+            encoding.start(self.model_config) if role == "scheduler" else _start_preparing()
     except Exception as error:
         if wants_strict(_engine.setting):
             if note := children.notes().get(_REFUSAL):
@@ -44,6 +45,12 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
 
 
 http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+
+
+def _start_preparing() -> None:
+    figures.start_preparing()
+    for cache in lifetime.caches:  # a worker's share of the budget counts before its first request
+        lifetime.report(cache)
 
 
 def _processor_of(server: Any) -> object:

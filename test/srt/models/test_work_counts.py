@@ -91,6 +91,52 @@ class TestEncoding(Counting):
         self.assertLessEqual(set(uses), {"spill", "py"})
 
 
+class TestAdvice(TestCase):
+    USUAL = {
+        'info{mode="on",role="http"}': 1,
+        'patch_applied{patch="media_cache"}': 1,
+        **{
+            f'{name}_seconds_total{{kind="{kind}"}}': 0
+            for name in ("prepare", "saved")
+            for kind in figures.KINDS
+        },
+        **{f'patches_reachable_total{{cache_mb="{size}"}}': 0 for size in figures.CACHE_SIZES_MB},
+        'patches_encoded_total{kind="image"}': 8000,
+        'patches_encoded_again_total{kind="image"}': 0,
+        "cache_misses_total": 100,
+        "cache_budget_bytes": 1 << 30,
+    }.items()
+    FAR = {
+        'patches_encoded_again_total{kind="image"}': 7200,
+        'patches_reachable_total{cache_mb="8192"}': 7200,
+    }.items()
+
+    @parameterized.expand(
+        [
+            ({}, {"tp_size": 8}, "0 of its 1,000 patches(?s:.*)No setting would save"),
+            ({"cache_misses_total": 1}, {}, "Too little media"),
+            ({}, {"language_only": True}, "Encoder servers"),
+            ({'patch_applied{patch="media_cache"}': None}, {}, "Try the media cache"),
+            ({"cache_repeated_misses_total": 99}, {}, "CACHE_MB=2048\n.*had no room"),
+            ({"cache_repeated_misses_total": 50}, {"mm_feature_transport": "cuda_ipc"}, "No setting"),
+            ({"cache_evictions_total": 9000}, {}, "Leave SGLANG_VL_FASTPATH_CACHE_MB"),
+            (FAR, {}, "CACHE_SIZE_MB=8192 "),
+            (FAR, {"rl_on_policy_target": "fsdp"}, "No setting"),
+            (
+                FAR,
+                {"mm_feature_transport": "cuda_ipc", "max_running_requests": 512},
+                "CACHE_MB=3072 --mm-feature",
+            ),
+        ]
+    )
+    def test_what_it_says(self, changes, settings, expected):
+        samples = dict(self.USUAL) | dict(changes)
+        text = "".join(
+            f"sglang_vl_fastpath_{name} {value}\n" for name, value in samples.items() if value is not None
+        )
+        self.assertRegex(savings.render(Figures(text), settings), expected)
+
+
 @needs_sglang
 class TestPreparing(Counting):
     @parameterized.expand(["qwen2_5_vl", "qwen3_vl", "glm4v"])

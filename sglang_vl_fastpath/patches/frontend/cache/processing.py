@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from transformers import BatchFeature
 
-from sglang_vl_fastpath.media import placeholders
+from sglang_vl_fastpath.media import job, placeholders
 from sglang_vl_fastpath.media.cache.entries import Entry, Part
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.decoded import size_of
+from sglang_vl_fastpath.patches.decoded import pixels_by_kind, size_of
 from sglang_vl_fastpath.patches.frontend.cache.plan import FEATURES, KINDS, Plan, in_force
 
 _DATA = {"image": ("image_grid_thw",), "video": ("video_grid_thw", "second_per_grid_ts")}
@@ -50,7 +50,8 @@ def _prepare_the_new(
     if plan.slots["video"] and not new["videos"] and (device := owner.video_preprocessing_device):
         owner = copy.copy(owner)  # stock would have prepared these images where it prepares the video
         vars(owner)["_fast_image_processor_device"] = lambda processor: device
-    result = site.original(owner, **{**options, **new, **changes})
+    with job.timing(**pixels_by_kind(**new)):
+        result = site.original(owner, **{**options, **new, **changes})
     for kind in KINDS:
         if keys := [slot.key for slot in plan.slots[kind] if slot.is_new]:
             parts = (
