@@ -36,7 +36,8 @@ def _cells(row: Row) -> list[str]:
 
 def _change(row: Row) -> str:
     scale, unit = (1000, " s") if row.unit == "ms" else (1, "")
-    return " → ".join(f"{median(side) / scale:.2g}{unit}" for side in list(row.samples.values())[:2])
+    change = " → ".join(f"{median(side) / scale:.2g}{unit}" for side in list(row.samples.values())[:2])
+    return change if (ratio := row.ratio()) and ratio.verdict == "better" else f"{change}, within noise"
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
