@@ -1,98 +1,92 @@
-"""Asks a stock and a patched server two questions about one video, and prints a count for each gain."""
+"""Sends your photos and videos to stock SGLang and to a patched one, with two questions about each.
+
+Without files, it shows the package's three gains on a generated video. Other flags go to SGLang.
+"""
 
 import argparse
-import asyncio
-import contextlib
 import os
-import re
 import signal
 import sys
-import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
-from sglang_vl_fastpath.commands.bench import agreement, client, workloads
-from sglang_vl_fastpath.testing import probe
+import aiohttp
+import requests
+
+from demos import gains, own_files, servers
+from sglang_vl_fastpath.commands.bench import client
+from sglang_vl_fastpath.commands.bench.arguments import refuse_reserved_flags
+from sglang_vl_fastpath.patcher.settings import switched_off
+from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing.families import FAMILIES
-from sglang_vl_fastpath.testing.parts import checkpoint
-from sglang_vl_fastpath.testing.server import Server, ServerError, generated_model_env, generated_model_flags
-
-_STALL = 1.0  # seconds
-# Compiling would be a third of the time. Some CPUs emulate bfloat16, which would flatter us.
-_QUICK, _FLOAT32 = {"TORCHDYNAMO_DISABLE": "1"}, ("--dtype", "float32")
+from sglang_vl_fastpath.testing.server import ServerError
 
 
-class Turn(NamedTuple):
-    answer: agreement.Answer
-    seconds: float
-    passes: float
-    frames: int
-    waits: list[float]  # of another client's pings
+def _setting(text: str) -> str:
+    try:
+        switched_off(text, PATCHES)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
-def _counts(server: Server) -> tuple[float, int]:
-    frames = re.findall(probe.FRAMES_MARK.format(r"(\d+)"), server.log())
-    return sum(server.tower_passes().values()), sum(map(int, frames))
+def _not_sglangs(words: Sequence[str]) -> list[str]:
+    """Only SGLang's own parser knows whether the word after a flag is its value or a file."""
+    from sglang.srt.server_args import ServerArgs
+
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser("tools/demo", usage=argparse.SUPPRESS))
+    return parser.parse_known_args(["--model-path=any", *words])[1]
 
 
-async def ask(server: Server, messages: workloads.Messages) -> Turn:
-    (passes, frames), start = _counts(server), time.perf_counter()
-    asking = asyncio.create_task(asyncio.to_thread(client.logprobs, server, messages))
-    waits, answer = await asyncio.gather(client.ping_waits(server, asking), asking)
-    seconds, now = time.perf_counter() - start, _counts(server)
-    return Turn(answer, seconds, now[0] - passes, now[1] - frames, waits)
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    usage = "%(prog)s [FILE_OR_FOLDER ...] [--model-path MODEL | --family NAME] [SGLang's other flags]"
+    parser = argparse.ArgumentParser("tools/demo", usage, __doc__, allow_abbrev=False)
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument(
+        "--model-path", "--model", metavar="MODEL", help="your own model, which shows its answers"
+    )
+    model.add_argument("--family", choices=FAMILIES, default="qwen3_vl", help="of a small random model")
+    parser.add_argument("--setting", type=_setting, default="on,strict", help="of the patched server")
+    args, flags = parser.parse_known_args(argv)
+    refuse_reserved_flags(parser, flags)
+    has_flags = any(word.startswith("-") for word in flags)
+    names = _not_sglangs(flags) if has_flags else list(flags)
+    for name in names:
+        if name.startswith("-"):
+            parser.error(f"neither the demo nor SGLang has the flag {name}")
+        flags.remove(name)
+    args.paths, args.flags = [Path(name) for name in names], flags
+    return args
 
 
-def lines(stock: list[Turn], ours: list[Turn]) -> list[str]:
-    (a, again_a), (b, again_b) = stock, ours
-    answers = ({str(n): turn.answer for n, turn in enumerate(side)} for side in (stock, ours))
-    same, difference = agreement.compare(*answers)[0].values()
-    waits = [[wait for turn in side for wait in turn.waits] for side in (stock, ours)]
-    stalls = [sum(wait > _STALL for wait in side) for side in waits]
-    return [
-        f"One tower pass:    {a.passes:.3g} -> {b.passes:.3g} passes for a 60-second video "
-        f"(answered in {a.seconds:.1f} s -> {b.seconds:.1f} s)",
-        f"Repeated media:    {again_a.frames} -> {again_b.frames} frames decoded for a second question on it "
-        f"({again_a.seconds:.1f} s -> {again_b.seconds:.1f} s)",
-        f"A free event loop: {stalls[0]} -> {stalls[1]} waits of over {_STALL:g} s for another client "
-        f"(the longest {max(waits[0]):.2f} s -> {max(waits[1]):.2f} s)",
-        f"Agreement:         {same} tokens are the same, and logprobs differ by at most {difference:.2g}",
-    ]
-
-
-def compare(family: str) -> list[str]:
-    env = generated_model_env(family) | _QUICK | {probe.COUNT_FRAMES: "1"}
-    flags = [*generated_model_flags(), *_FLOAT32]
-    servers = [Server(checkpoint(family), setting, flags, env=env) for setting in ("off", "on,strict")]
-    with contextlib.ExitStack() as stack:
-        print(f"Starting stock SGLang and a patched one, with a small random {family}", file=sys.stderr)
-        for server in servers:
-            stack.callback(server.stop)
-            server.start()
-        [[first]] = workloads.generated("long_video", 0, 1).requests(0)
-        video = first["content"][0]["video_url"]["url"]
-        questions = [workloads.chat(text, video) for text in ("Describe this.", "How does it end?")]
-        ready = [server.wait() for server in servers]
-        print("Asking each of them two questions about a video", file=sys.stderr)
-        return lines(*([asyncio.run(ask(server, one)) for one in questions] for server in ready))
+def run(args: argparse.Namespace) -> int:
+    files = own_files.usable(args.paths)
+    if args.paths and not files:
+        return 1
+    flags = [*(own_files.FLAGS if files else ()), *args.flags]
+    with servers.in_turn(servers.make(args.model_path, args.family, args.setting, flags)) as ready:
+        if not files:
+            gains.show(ready)
+        elif not own_files.show(files, ready, with_answers=bool(args.model_path)):
+            return 1
+    counts = "\n" if files else "Passes and frames are the same on any machine. "
+    model = "" if args.model_path else " of a tiny model"
+    print(f"{counts}The times are single runs{model}.")
+    return 0
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("tools/demo", description=__doc__)
-    parser.add_argument("--family", choices=FAMILIES, default="qwen3_vl")
-    family = parser.parse_args().family
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # unwinding stops the servers
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # unwinding stops the servers
         signal.signal(stop, signal.default_int_handler)
     try:
-        print("\nStock -> with the package", *compare(family), sep="\n")
-    except (ServerError, client.Refused) as error:
+        return run(parse_arguments(sys.argv[1:]))
+    except (ServerError, client.Refused, aiohttp.ClientError, requests.RequestException) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    print("Passes and frames are the same on any machine. The times are single runs of a tiny model.")
-    return 0
 
 
 if __name__ == "__main__":

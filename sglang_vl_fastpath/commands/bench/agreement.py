@@ -1,6 +1,6 @@
 """Whether two servers gave the same answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -22,3 +22,9 @@ def _one(baseline: Answer, ours: Answer) -> tuple[int, float]:
     # A near tie can pick another token; after that one, the two continue different texts.
     pairs = zip(baseline[: same + 1], ours)
     return same, max((abs(a - b) for (_, one), (_, other) in pairs for a, b in zip(one, other)), default=0.0)
+
+
+def in_words(baseline: Sequence[Answer], ours: Sequence[Answer]) -> str:
+    figures, _ = compare(*({str(n): one for n, one in enumerate(side)} for side in (baseline, ours)))
+    same, difference = figures.values()
+    return f"{same} tokens are the same, and logprobs differ by at most {difference:.2g}"

@@ -51,6 +51,11 @@ def chart_file(text: str) -> Path:
     return output_file(text)
 
 
+def refuse_reserved_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
+    if {word.partition("=")[0] for word in words} & {"--host", "--port", "--log-level"}:
+        parser.error("this command chooses the host and the ports, and reads the log at its usual level")
+
+
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     outputs = argparse.ArgumentParser(add_help=False)
     outputs.add_argument(
@@ -132,10 +137,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if flags and args.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     own = f"{args.first_flags} {args.second_flags}".split() if args.command == "serve" else []
-    names = {word.partition("=")[0] for word in (*flags, *own)}
-    if names & {"--host", "--port", "--log-level"}:
-        parser.error("the benchmark chooses the host and the ports, and reads the log at its usual level")
-    if "SGLANG_VL_FASTPATH" in names:
+    refuse_reserved_flags(parser, [*flags, *own])
+    if any(word.partition("=")[0] == "SGLANG_VL_FASTPATH" for word in (*flags, *own)):
         parser.error("give SGLANG_VL_FASTPATH with --baseline and --setting")
     if args.command == "serve" and (args.first_url or args.second_url or args.keep_caches):
         if not (args.first_url and args.second_url):

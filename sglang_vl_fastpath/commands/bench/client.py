@@ -5,11 +5,12 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import json
 import re
 import time
 from argparse import Namespace
-from collections.abc import Awaitable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
@@ -24,6 +25,7 @@ OUTPUT_TOKENS = 8
 _LONG_ANSWER = 128  # at a request rate, so that new prompts arrive while others decode
 _TEXT_INTERVAL = 0.1
 _PING_INTERVAL = 0.02
+_LONGEST_WAIT = 3600  # seconds, for one answer
 _ASK_FOR_CACHED_TOKENS = {"return_cached_tokens_details": True, "stream_options": {"include_usage": True}}
 
 Server = OwnServer | RunningServer
@@ -32,6 +34,13 @@ Metrics = dict[tuple[str, str], float]  # (metric, unit) -> value
 
 class Refused(Exception):
     """The server answered one request with an error."""
+
+
+class Streamed(NamedTuple):
+    ttft: float  # seconds
+    prompt_tokens: int
+    text: str
+    answer: Answer
 
 
 @functools.cache
@@ -163,7 +172,7 @@ def flush_caches(server: Server) -> None:
     raise server.error(f"the caches could not be flushed (status {reply.status_code}). See --keep-caches")
 
 
-def _tower_passes(server: Server) -> float:
+def tower_passes(server: Server) -> float:
     """The ranks of one tensor-parallel group make the same passes, so they count once."""
     if isinstance(server, RunningServer):
         return server.passes() or 0
@@ -188,7 +197,7 @@ def run_round(
     requests = workload.requests(number)
     concurrency = len(requests) if workload.all_at_once else concurrency
     start_round(server, workload, number, concurrency)
-    before = _tower_passes(server)
+    before = tower_passes(server)
     with _watching(server, 0 if workload.with_text_clients else len(requests)) as of_the_process:
         if workload.with_text_clients:
             sending = _beside_text(server, requests, concurrency, window)
@@ -199,7 +208,7 @@ def run_round(
         else:
             sending = _first_turns(_send_all(server, requests, concurrency))
         metrics = asyncio.run(sending)
-    so_far = _tower_passes(server)  # none are seen if SGLANG_PLUGINS leaves the probe out
+    so_far = tower_passes(server)  # none are seen if SGLANG_PLUGINS leaves the probe out
     passes = so_far - before
     if so_far and workload.is_a_sequence:
         metrics["tower passes", "count"] = passes
@@ -224,12 +233,57 @@ def _watching(server: Server, requests: int) -> Iterator[Metrics]:
     metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
 
 
+def _greedy(messages: Messages, tokens: int) -> dict[str, Any]:
+    body = {"model": "default", "messages": messages, "max_tokens": tokens, "temperature": 0}
+    return body | fields_of(messages) | {"logprobs": True, "top_logprobs": 5}
+
+
+def _steps(choice: dict[str, Any]) -> Answer:
+    steps = (choice.get("logprobs") or {}).get("content") or []
+    return [(step["token"], [top["logprob"] for top in step["top_logprobs"]]) for step in steps]
+
+
+def _refusal(body: str) -> Refused:
+    """With the server's own words, where they are in OpenAI's format or in SGLang's."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+        found = json.loads(body)
+        body = found.get("error", found)["message"]
+    return Refused(" ".join(body.split())[:400])
+
+
 def logprobs(server: Server, messages: Messages) -> Answer:
     """The greedy answer, with the logprobs that SGLang's client does not keep."""
-    body = {"model": "default", "messages": messages, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
-    body |= fields_of(messages) | {"logprobs": True, "top_logprobs": 5, "ignore_eos": True}
-    reply = server.post("/v1/chat/completions", body, timeout=3600)
+    body = _greedy(messages, OUTPUT_TOKENS) | {"ignore_eos": True}
+    reply = server.post("/v1/chat/completions", body, timeout=_LONGEST_WAIT)
     if not reply.ok:
-        raise Refused(reply.text[:400])
-    steps = reply.json()["choices"][0]["logprobs"]["content"] or []
-    return [(step["token"], [top["logprob"] for top in step["top_logprobs"]]) for step in steps]
+        raise _refusal(reply.text)
+    return _steps(reply.json()["choices"][0])
+
+
+async def streamed(server: Server, messages: Messages, tokens: int = OUTPUT_TOKENS) -> Streamed:
+    """One request that is both timed and compared, for media that is too costly to send twice."""
+    body = _greedy(messages, tokens) | {"stream": True, "stream_options": {"include_usage": True}}
+    data = aiohttp.JsonPayload(body)  # which serialises it before the clock starts
+    ttft, prompt_tokens, text, answer = 0.0, 0, "", []
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_LONGEST_WAIT)) as session:
+        start = time.perf_counter()
+        async with session.post(f"{server.url}/v1/chat/completions", data=data) as reply:
+            async for event in _events(reply):
+                for choice in event["choices"]:
+                    ttft = ttft or time.perf_counter() - start
+                    text += choice["delta"].get("reasoning_content") or choice["delta"].get("content") or ""
+                    answer += _steps(choice)
+                prompt_tokens = (event.get("usage") or {}).get("prompt_tokens", prompt_tokens)
+    return Streamed(ttft, prompt_tokens, text, answer)
+
+
+async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    if not reply.ok:
+        raise _refusal(await reply.text())
+    async for line in reply.content:
+        if line.startswith(b"data: {"):
+            data = line.decode().removeprefix("data: ")
+            event = json.loads(data)
+            if "error" in event:  # the scheduler's refusals come after the status
+                raise _refusal(data)
+            yield event

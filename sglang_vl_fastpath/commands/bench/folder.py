@@ -1,50 +1,99 @@
-"""Workloads from a user's own files, which are checked before any server boots."""
+"""A user's own images and videos, which are checked before any server boots."""
 
 import mimetypes
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from sglang_vl_fastpath.commands.bench.workloads import Workload, chat
 from sglang_vl_fastpath.testing.samples import data_url
 
-mimetypes.add_type("image/webp", ".webp")
-mimetypes.add_type("video/x-matroska", ".mkv")
-mimetypes.add_type("video/mp2t", ".ts")
+# Python's own table lacks these, or takes them for something else.
+_VIDEO_TYPES = {
+    ".3gp": "video/3gpp",
+    ".flv": "video/x-flv",
+    ".m2ts": "video/mp2t",
+    ".m4v": "video/mp4",
+    ".mkv": "video/x-matroska",
+    ".mts": "video/mp2t",
+    ".ts": "video/mp2t",
+    ".wmv": "video/x-ms-wmv",
+}
+
+
+class MediaFile(NamedTuple):
+    path: Path
+    size: int  # bytes
+    media_type: str
+    width: int
+    height: int
+    seconds: float | None = None  # of a video that states its duration
+
+    @property
+    def kind(self) -> str:
+        return self.media_type.partition("/")[0]
+
+    def url(self) -> str:
+        return data_url(self.path.read_bytes(), self.media_type)
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """All but the hidden ones."""
+    for file in sorted(folder.rglob("*")):
+        if not file.is_dir() and not any(part.startswith(".") for part in file.relative_to(folder).parts):
+            yield file
+
+
+def examine(file: Path) -> MediaFile:
+    """Raises ValueError with the cause, if this is no image or video that can be decoded."""
+    if not file.is_file():  # reading a pipe could wait for ever
+        raise ValueError("it is not a regular file" if file.exists() else "there is no such file")
+    named = _VIDEO_TYPES.get(file.suffix.lower()) or mimetypes.guess_type(file.name)[0] or ""
+    try:
+        return _video(file, named) if named.startswith("video/") else _image(file)
+    except UnidentifiedImageError:
+        if named.startswith("image/"):
+            raise ValueError("it is damaged, or in a format that Pillow does not read") from None
+        raise ValueError("it is no image, and its name is not that of a video") from None
+    except Exception as error:  # each decoder has errors of its own
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise ValueError(f"it cannot be read ({cause})") from None
+
+
+def _image(file: Path) -> MediaFile:
+    with Image.open(file) as image:
+        image.load()
+        return MediaFile(file, file.stat().st_size, f"image/{image.format}".lower(), *image.size)
+
+
+def _video(file: Path, media_type: str) -> MediaFile:
+    import av  # which SGLang does not bring
+
+    with av.open(str(file.absolute())) as clip:  # FFmpeg would take `10:30.mp4` for a URL
+        frame = next(clip.decode(video=0), None) if clip.streams.video else None
+        if frame is None:
+            raise ValueError("it has no video frames")
+        seconds = clip.duration / av.time_base if clip.duration else None
+        return MediaFile(file, file.stat().st_size, media_type, frame.width, frame.height, seconds)
 
 
 def from_folder(folder: Path) -> tuple[list[Workload], list[str]]:
     """One workload for the images below `folder` and one for the videos, and a note on each other file."""
     files: dict[str, dict[str, str]] = {"image": {}, "video": {}}
     notes = []
-    for file in sorted(folder.rglob("*")):
-        name, media_type = file.relative_to(folder), mimetypes.guess_type(file.name)[0] or ""
-        if file.is_dir() or any(part.startswith(".") for part in name.parts):
-            continue
-        if fault := _fault(file, kind := media_type.partition("/")[0]):
+    for file in files_below(folder):
+        name = str(file.relative_to(folder))
+        try:
+            media = examine(file)
+        except ValueError as fault:
             notes.append(f"Skipped {name}: {fault}.")
         else:
-            files[kind][str(name)] = data_url(file.read_bytes(), media_type)
+            files[media.kind][name] = media.url()
     if not any(files.values()):
         raise ValueError("\n".join([f"there are no usable images or videos in {folder}", *notes]))
     return [_workload(f"folder {kind}s", urls) for kind, urls in files.items() if urls], notes
-
-
-def _fault(file: Path, kind: str) -> str | None:
-    import av  # which SGLang does not bring
-
-    try:
-        if kind == "image":
-            with Image.open(file) as image:
-                image.load()
-        elif kind == "video":
-            with av.open(str(file)) as clip:
-                next(clip.decode(video=0))
-        else:
-            return "its name is not that of an image or a video"
-    except Exception as error:  # each decoder has errors of its own
-        return f"it cannot be decoded ({str(error) or type(error).__name__})"
-    return None
 
 
 def _workload(name: str, urls: dict[str, str]) -> Workload:
