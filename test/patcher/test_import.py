@@ -5,6 +5,7 @@ import inspect
 import unittest
 from pathlib import Path
 
+import pytest
 from parameterized import parameterized
 
 import sglang_vl_fastpath
@@ -91,6 +92,7 @@ class TestImport(unittest.TestCase):
         self.assertEqual(done.stdout.strip(), f"off: {switched_off}", done.stderr)
 
     @needs_sglang
+    @pytest.mark.slow
     def test_strict_stops_only_where_it_could_not_be_enforced(self):
         code = (
             "from sglang.srt.managers import tokenizer_manager as module; "
@@ -102,6 +104,7 @@ class TestImport(unittest.TestCase):
         self.assertRegex(done.stderr, "strict refuses to start(?s:.*)the http process's report")
 
     @needs_sglang
+    @pytest.mark.slow
     def test_another_plugins_hook_on_a_target_keeps_working(self):
         done = run_python("-c", ANOTHER_PLUGIN)
         self.assertEqual(done.stdout.splitlines()[-2:], ["[1, 5, 9] 1", "[1, 5, 9] 0"], done.stderr[-2000:])

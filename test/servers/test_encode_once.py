@@ -5,23 +5,25 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support.servers import (
+    NO_CACHE,
     ROUNDING,
     TWO_CORES,
     ServerTestCase,
     ask,
     booted,
+    passes_during,
     requests_for,
     server_for,
 )
 
 FAMILY = "qwen3_vl"
-NO_CACHE = TWO_CORES | {"SGLANG_VLM_CACHE_SIZE_MB": "0"}
 HUGE_CACHE = TWO_CORES | {"SGLANG_VLM_CACHE_SIZE_MB": "1000", "FASTPATH_PROBE_CACHE_SCALE": "1"}
 # Prints how many embeddings the scheduler holds after each change, and waits while a file exists.
 WATCH = """
@@ -69,13 +71,6 @@ def items_in(bodies):
     return sum(len(body["image_data"] or ()) + len(body["video_data"] or ()) for body in bodies)
 
 
-def passes_during(server, action):
-    """The action's result, and the passes that each rank made for it."""
-    before = server.tower_passes()
-    result = action()
-    return result, [count - before.get(pid, 0) for pid, count in server.tower_passes().items()]
-
-
 def ask_afresh(server, bodies):
     replies = []
     for body in bodies:
@@ -84,6 +79,7 @@ def ask_afresh(server, bodies):
     return replies
 
 
+@pytest.mark.rare
 class TestDeployments(ServerTestCase):
     @parameterized.expand(
         [

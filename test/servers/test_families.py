@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+import pytest
 import requests
 from parameterized import parameterized
 from PIL import ImageOps
@@ -15,43 +16,53 @@ from support.servers import (
     ServerTestCase,
     ask,
     ask_all,
-    booted,
+    flush,
     requests_for,
     server_for,
     stock_answers_for,
+    stock_for,
 )
+
+MAIN_FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v")
 
 
 class TestServers(ServerTestCase):
     @parameterized.expand(FAMILIES)
-    def test_family(self, family):
-        servers = [
-            server_for(family, None),
-            server_for(family, "exact", "--mm-processor-worker-num", "1"),  # as on CUDA
-            server_for(family, "on"),
-        ]
-        with booted(*servers) as (stock, exact, on):
-            expected = stock_answers_for(family, running=stock)
-            self.assertNotIn("sglang_vl_fastpath[", stock.log())
-            for server in (exact, on):
-                self.assert_agree(ask_all(server, family), expected, server.setting)
-                self.assert_used(server, family, server.setting)
+    def test_on(self, family):
+        expected = stock_answers_for(family)
+        with server_for(family, "on") as server:
+            self.assert_agree(ask_all(server, family), expected, "on")
+            self.assert_used(server, family, "on")
+        mirrored = encode_image(ImageOps.mirror(picture(320, 240, seed=1)))
+        moved = ask(stock_for(family), answers.request(FAMILIES[family], [mirrored]))
+        self.assertGreater(answers.largest_difference(moved, expected["image"]), ROUNDING)
 
-            mirrored = encode_image(ImageOps.mirror(picture(320, 240, seed=1)))
-            moved = ask(stock, answers.request(FAMILIES[family], [mirrored]))
-            self.assertGreater(answers.largest_difference(moved, expected["image"]), ROUNDING)
+    @parameterized.expand(MAIN_FAMILIES)
+    def test_exact(self, family):
+        self.check_exact(family)
 
-            self.check_bad_requests(stock, exact, family)
-            self.check_a_disconnect(exact, family)
-            exact.post("/flush_cache?timeout=60").raise_for_status()
-            self.assertEqual(ask_all(exact, family), expected)
+    @parameterized.expand([family for family in FAMILIES if family not in MAIN_FAMILIES])
+    @pytest.mark.rare
+    def test_exact_on_their_siblings(self, family):
+        self.check_exact(family)
 
+    @pytest.mark.rare
     def test_the_gpu_patches_let_a_strict_server_start_on_a_cpu(self):
         with server_for(family := "qwen3_vl", "on,+triton,+tower_graph,strict") as server:
             self.assert_agree(ask_all(server, family), stock_answers_for(family), server.setting)
             self.assertEqual(server.log().count("the tower is not on a GPU"), 1)
             self.assertIn("qwen3_vl_norm", set().union(*server.patches("using").values()))
             self.assertNotRegex(server.log(), "patched .*tower_graph.*the scheduler")
+
+    def check_exact(self, family):
+        expected = stock_answers_for(family)
+        with server_for(family, "exact", "--mm-processor-worker-num", "1") as server:  # as on CUDA
+            self.assert_agree(ask_all(server, family), expected, "exact")
+            self.assert_used(server, family, "exact")
+            self.check_bad_requests(stock_for(family), server, family)
+            self.check_a_disconnect(server, family)
+            flush(server)
+            self.assertEqual(ask_all(server, family), expected)
 
     def check_bad_requests(self, stock, patched, family):
         kind = FAMILIES[family]

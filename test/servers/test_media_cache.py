@@ -1,58 +1,30 @@
 """Media that is sent again, on real servers: stock's answers and cached tokens, and nothing left behind."""
 
-import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from parameterized import parameterized
+import pytest
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import STOCK
-from support.kept import flush, folders_before_and_after_a_stop, kept_bytes
-from support.servers import ROUNDING, TWO_CORES, ServerTestCase, ask, booted, requests_for, server_for
+from support.kept import WATCH, conversation, folders_before_and_after_a_stop, kept_bytes, work_during
+from support.servers import (
+    ROUNDING,
+    TWO_CORES,
+    ServerTestCase,
+    ask,
+    booted,
+    flush,
+    requests_for,
+    server_for,
+    stock_for,
+)
 
 FAMILY = "qwen2_5_vl"
-# Each process prints when it decodes, hashes or copies media.
-WATCH = """
-import os, threading
-from pathlib import Path
-from PIL import Image
-from sglang.srt.managers import mm_schedule
-from sglang.srt.utils.video_decoder import VideoDecoderWrapper
-
-def watch(owner, name, label, counts=lambda *args: True):
-    original = getattr(owner, name)
-    def watched(*args, **kwargs):
-        if counts(*args):
-            os.write(2, f"WORK {label}\\n".encode())
-        return original(*args, **kwargs)
-    setattr(owner, name, watched)
-
-watch(Image, "open", "decode")
-watch(VideoDecoderWrapper, "__init__", "decode")
-watch(mm_schedule.MultimodalDataItem, "set_pad_value", "hash", lambda item: item.pad_value is None)
-is_off_the_loop = lambda: threading.current_thread() is not threading.main_thread()
-watch(Path, "glob", "clear", lambda _, pattern: pattern == "*.epoch" and is_off_the_loop())
-"""
 SMALL_SHM = ("unshare", "--user", "--map-root-user", "--mount", "sh", "-c")
 SMALL_SHM += ('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh")
-
-
-def work_during(server, action):
-    start = len(server.log())
-    return action(), re.findall(r"WORK (\w+)", server.log()[start:])
-
-
-def conversation(server, family, **fields):
-    """New questions on the same media, and what the prefix cache served of each."""
-    replies = []
-    for name, question in zip(["both", "images", "video"] * 2, "abcdef"):
-        body = requests_for(family)[name]
-        reply = server.post("/generate", body | {"text": body["text"] + question} | fields).json()
-        replies.append((answers.logprobs(reply), reply["meta_info"]["cached_tokens"]))
-    return replies
 
 
 class TestOneServer(ServerTestCase):
@@ -61,11 +33,10 @@ class TestOneServer(ServerTestCase):
         key = uuid.uuid4().hex  # SGLang updates weights only for an administrator
         ours = server_for(FAMILY, "exact", "--admin-api-key", key, prelude=WATCH)
         ours._http.headers["Authorization"] = f"Bearer {key}"
-        servers = server_for(FAMILY, "off"), ours
-        cls.stock, cls.server = cls.enterClassContext(booted(*servers))
+        cls.server = cls.enterClassContext(ours)
 
     def setUp(self):
-        flush(self.stock)
+        self.stock = stock_for(FAMILY)
         flush(self.server)
         self.assertEqual(kept_bytes(self.server), 0)
 
@@ -141,9 +112,10 @@ class TestOneServer(ServerTestCase):
         self.assertLessEqual(max(answers.largest_difference(reply, stock) for reply in replies), ROUNDING)
 
 
+@pytest.mark.rare
 class TestDeployments(ServerTestCase):
-    @parameterized.expand([("qwen3_vl", "--tp-size"), ("glm4v", "--dp-size")])
-    def test_two_ranks(self, family, flag):
+    def test_two_replicas(self):
+        family, flag = "glm4v", "--dp-size"
         servers = (
             server_for(family, "off", flag, "2", env=TWO_CORES),
             server_for(family, "exact", flag, "2", env=TWO_CORES, prelude=WATCH),

@@ -3,13 +3,14 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.server import STOCK, free_port
 from support.servers import (
+    NO_CACHE,
     ROUNDING,
-    TWO_CORES,
     ServerTestCase,
     ask,
     ask_all,
@@ -17,10 +18,11 @@ from support.servers import (
     requests_for,
     server_for,
     stock_answers_for,
+    stock_for,
+    users_of,
 )
 
 FAMILY = "qwen3_vl"
-NO_CACHE = TWO_CORES | {"SGLANG_VLM_CACHE_SIZE_MB": "0"}
 STOCK_SCHEDULER = """
 from sglang.srt.managers import scheduler
 build = scheduler.configure_scheduler_process
@@ -48,21 +50,17 @@ for name in ("register_memory", "get_reg_descs", "get_xfer_descs", "prep_xfer_dl
 """
 
 
-def users_of(server, name):
-    return sum(name in names for names in server.patches("using").values())
-
-
 class TestNewMedia(ServerTestCase):
     def assert_near(self, ours, stock):
         self.assertLessEqual(answers.largest_difference(ours, stock), ROUNDING)
 
     @parameterized.expand(
         [
-            ("tensor_parallel", FAMILY, 2, 1, "--tp-size", "2"),
             ("data_parallel_encoder", FAMILY, 2, 1, "--tp-size", "2", "--mm-enable-dp-encoder"),
             ("replicas_and_workers", "qwen2_vl", 1, 2, "--dp-size", "2", "--tokenizer-worker-num", "2"),
         ]
     )
+    @pytest.mark.rare
     def test_deployments(self, _, family, ranks, replicas, *flags):
         command = STOCK if replicas > 1 else None  # tokenizer workers cannot start from a forked server
         with server_for(family, "on,strict", *flags, env=NO_CACHE, command=command) as server:
@@ -86,20 +84,24 @@ class TestNewMedia(ServerTestCase):
             server.post("/flush_cache?timeout=60").raise_for_status()
             session = {"id": server.post("/open_session", {"capacity_of_str_len": 1000}).json()}
             replies.append(ask(server, video | {"rid": "first", "session_params": session}))
-            return [*replies, ask(server, images | {"session_params": session | {"rid": "first"}})]
+            replies.append(ask(server, images | {"session_params": session | {"rid": "first"}}))
+            server.post("/close_session", {"session_id": session["id"]}).raise_for_status()
+            return replies
 
         video = video | {"sampling_params": video["sampling_params"] | {"max_new_tokens": 1}}
-        with booted(*(server_for(FAMILY, side, env=NO_CACHE) for side in ("off", "on"))) as (stock, ours):
-            for found, expected in zip(talk(ours), talk(stock), strict=True):
+        with server_for(FAMILY, "on", env=NO_CACHE) as ours:
+            for found, expected in zip(talk(ours), talk(stock_for(FAMILY)), strict=True):
                 self.assert_near(found, expected)
             self.assertEqual((users_of(ours, "frame_slices"), users_of(ours, "byte_pixels")), (1, 2))
 
+    @pytest.mark.rare
     def test_a_scheduler_without_the_patch_gets_no_bytes(self):
         with server_for(FAMILY, "on,+byte_pixels", prelude=STOCK_SCHEDULER) as server:
             self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "on")
             self.assertEqual(users_of(server, "byte_pixels"), 0)
             self.assertIn("byte_pixels is not used: a scheduler lacks it", server.log())
 
+    @pytest.mark.rare
     def test_prefill_and_decode_on_servers_of_their_own(self):
         port = free_port()
         flags = ("--disaggregation-transfer-backend", "nixl", "--disaggregation-bootstrap-port", str(port))

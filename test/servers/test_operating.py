@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import sglang
 from parameterized import parameterized
 from prometheus_client.parser import text_string_to_metric_families
@@ -144,9 +145,11 @@ class TestStrict(ServerTestCase):
         self.assertRegex(server.log(), rf"strict refuses to start(?s:.*){reason}")
 
     @parameterized.expand([("on,strict,-qwen_mrop", "-qwen_mrop"), ("on,stritc", "stritc")])
+    @pytest.mark.rare
     def test_a_typo_stops_sglang_serve(self, setting, word):
         self.assert_refuses(server_for(FAMILY, setting, command=SERVE), f"unknown word '{word}'")
 
+    @pytest.mark.rare
     def test_an_upgrade_that_loses_a_needed_patch_stops_sglang_serve(self):
         command = ["bash", "-c", f'PYTHONPATH={changed_sglang()}:$PYTHONPATH exec "$@"', "-", *SERVE]
         self.assert_refuses(
@@ -159,16 +162,19 @@ class TestStrict(ServerTestCase):
             server_for(FAMILY, "on,strict", prelude=prelude), "someone else has already patched"
         )
 
+    @pytest.mark.rare
     def test_so_does_a_setting_that_bypasses_the_tower(self):
         env = {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}
         server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env)
         self.assert_refuses(server, "qwen3_vl_layout: ViT graph mode is on(?s:.*)qwen3_vl_norm: it needs")
 
+    @pytest.mark.rare
     def test_so_does_a_tokenizer_worker_alone(self):
         env = {"SGLANG_MM_SKIP_COMPUTE_HASH": "1"}  # which only the process that has the cache objects to
         server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env, command=SERVE)
         self.assert_refuses(server, "media_cache: SGLANG_MM_SKIP_COMPUTE_HASH")
 
+    @pytest.mark.rare
     def test_so_does_the_rust_server(self):
         server = server_for(FAMILY, "on,strict", env={"SGLANG_RUST_SERVER": "1"})
         self.assert_refuses(server, "media_cache: SGLANG_RUST_SERVER is set")

@@ -1,5 +1,6 @@
 """Real servers of the models that derive from our families, stock against patched."""
 
+import pytest
 from parameterized import parameterized
 
 from support.servers import ServerTestCase, ask_all, booted, server_for
@@ -15,6 +16,7 @@ STAGES = {
 }
 
 
+@pytest.mark.rare
 class TestRelatives(ServerTestCase):
     @parameterized.expand([("glm46v", "glm4v"), ("glm4v_moe", "glm4v"), ("glm_ocr", "glm_ocr")])
     def test_it_starts_under_strict_and_agrees(self, family, tower):

@@ -9,7 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from parameterized import parameterized
+import pytest
 from safetensors.torch import load_file, save_file
 
 from sglang_vl_fastpath.testing import answers, parts
@@ -61,6 +61,7 @@ def with_a_silent_tower():
 
 
 class TestRl(ServerTestCase):
+    @pytest.mark.rare
     def test_the_manuals_example(self):
         script, image = parts.scratch() / "rollouts.py", parts.scratch() / "scene.png"
         script.write_text(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1] + DRIVER)
@@ -72,8 +73,14 @@ class TestRl(ServerTestCase):
         self.assertTrue(set(before).isdisjoint(after), (before, after))
         self.assertLessEqual({"expanded_ids", "media_cache"}, set(used))
 
-    @parameterized.expand(["exact", "on"])
-    def test_no_old_row_is_used_after_an_update_during_a_prefill(self, setting):
+    def test_no_old_row_is_used_after_an_update_during_a_prefill(self):
+        self.check_an_update_during_a_prefill("on")
+
+    @pytest.mark.rare
+    def test_nor_under_exact(self):
+        self.check_an_update_during_a_prefill("exact")
+
+    def check_an_update_during_a_prefill(self, setting):
         slow, key = parts.scratch() / f"slow-{setting}", uuid.uuid4().hex
         env, watch = {"SGLANG_VLM_CACHE_SIZE_MB": "0"}, WATCH.format(slow=str(slow))
         server = server_for(FAMILY, setting, "--admin-api-key", key, env=env, prelude=watch)

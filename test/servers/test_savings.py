@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from sglang_vl_fastpath import commands
 from sglang_vl_fastpath.commands.bench import client, workloads
 from sglang_vl_fastpath.commands.bench.results import Results
@@ -20,7 +22,7 @@ from sglang_vl_fastpath.commands.remote import Remote, RemoteError
 from sglang_vl_fastpath.testing.samples import data_url, mp4_clip
 from sglang_vl_fastpath.testing.server import free_port
 from support import run_python
-from support.servers import ServerTestCase, booted, server_for
+from support.servers import ServerTestCase, ask, booted, requests_for, server_for
 
 DOCS = Path(__file__).parents[2] / "docs"
 # An H100's defaults, and a cache whose MiB are real ones
@@ -76,10 +78,11 @@ def wait_for(condition):
             if condition():
                 return
         time.sleep(0.3)
-    raise AssertionError("Prometheus did not scrape the servers")
+    raise AssertionError("Prometheus did not see what the servers should report")
 
 
 class TestSavings(ServerTestCase):
+    @pytest.mark.rare
     def test_advice_takes_the_agent_from_12_passes_to_6(self):
         with server_for("qwen3_vl", "on", *FLAGS, env=AS_ON_AN_H100) as first:
             first.post("/flush_cache?timeout=60").raise_for_status()
@@ -109,13 +112,14 @@ class TestSavings(ServerTestCase):
     def test_evictions_faults_the_dashboard_and_servers_that_lack_something(self):
         ours = server_for("qwen3_vl", "on", *FLAGS, env={"SGLANG_VL_FASTPATH_CACHE_MB": "8"})
         stock = server_for("qwen3_vl", "off", *FLAGS, "--api-key", "secret")
-        with booted(ours, stock):
+        damaged = server_for("qwen3_vl", "on", "--enable-metrics", env={"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"})
+        with booted(ours, stock, damaged):
             self.assertRegex(advise(stock.url)[1], "wants an API key")
             with mock.patch.dict(os.environ, OPENAI_API_KEY="secret"):
                 self.assertEqual(advise(stock.url)[0], 2)
                 self.assertRegex(advise(stock.url)[1], "does not run sglang_vl_fastpath")
             with self.subTest("the dashboard"):
-                self.check_the_dashboard(ours)
+                self.check_the_dashboard(ours, stock, damaged)
             for _ in range(2):
                 passes_for_the_agent(ours)
             client.logprobs(ours, workloads.chat("?", data_url(mp4_clip(96, 64, 8), "video/mp4")))
@@ -125,14 +129,14 @@ class TestSavings(ServerTestCase):
         code, message = advise(ours.url)
         self.assertEqual((code, "cannot be reached" in message), (2, True))
 
-    def check_the_dashboard(self, server):
+    def check_the_dashboard(self, server, stock, damaged):
         if not shutil.which("prometheus") and not os.environ.get("FASTPATH_TESTS_NEED_PROMETHEUS"):
             self.skipTest("needs Prometheus, which .ci/run installs")
         panels = json.loads((DOCS / "grafana.json").read_text())["panels"]
         queries = [target["expr"] for panel in panels for target in panel["targets"]]
         block = (DOCS / "monitoring.md").read_text().partition("```promql\n")[2].partition("```")[0]
         *alerts, latency = [line for line in block.splitlines() if line and not line.startswith("#")]
-        with prometheus(canary=server) as query:
+        with prometheus(canary=server, stock=stock, damaged=damaged) as query:
             for turn in (
                 *AGENT.requests(1)[:2],
                 workloads.chat("?", data_url(mp4_clip(96, 64, 9), "video/mp4")),
@@ -141,6 +145,17 @@ class TestSavings(ServerTestCase):
                 time.sleep(1.2)  # a rate needs two scrapes of a series, and SGLang's appear with a request
             wait_for(lambda: query('sglang_vl_fastpath_patches_encoded_total{kind="video"} > 0'))
             for text in (*queries, latency):
-                found = query(text.replace("$__rate_interval", "5m").replace("$instance", ".*"))
+                instance = server.url.partition("//")[2]
+                found = query(text.replace("$__rate_interval", "5m").replace("$instance", instance))
                 self.assertTrue(any(map(math.isfinite, found)), text)
-            self.assertEqual([query(alert) for alert in alerts], [[]] * 3)
+            self.check_the_alerts(alerts, query, damaged)
+
+    def check_the_alerts(self, alerts, query, damaged):
+        def firing(track):
+            return [bool(query(alert.replace('"canary"', f'"{track}"'))) for alert in alerts]
+
+        self.assertEqual(firing("stock"), [True, False, False])
+        self.assertEqual(firing("damaged"), [False, True, False])
+        ask(damaged, requests_for("qwen3_vl")["video"])  # which ViT graph mode keeps from being sliced
+        wait_for(lambda: firing("damaged") == [False, True, True])
+        self.assertEqual(firing("canary"), [False] * 3)

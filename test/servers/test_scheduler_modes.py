@@ -1,5 +1,7 @@
 """The scheduler's patches as a GPU server runs them: with the overlap scheduler, and with torch.compile."""
 
+import pytest
+
 from sglang_vl_fastpath.testing.server import STOCK
 from support.servers import ServerTestCase, ask_all, booted, server_for
 
@@ -20,6 +22,7 @@ class TestModes(ServerTestCase):
             self.assert_agree(ask_all(ours, FAMILY), ask_all(stock, FAMILY), "exact")
             self.assert_used(ours, FAMILY, "exact")
 
+    @pytest.mark.rare
     def test_with_compilation_on_no_request_waits_for_the_compiler(self):
         """With four heads, a head is as wide as the warm-up image has patches."""
         flags = ("--json-model-override-args", '{"vision_config": {"num_heads": 4}}')

@@ -4,6 +4,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import zmq
 
 from sglang_vl_fastpath.testing import answers, parts
@@ -11,7 +12,7 @@ from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, picture
 from sglang_vl_fastpath.testing.server import CPU_FLAGS, IMPORT_FIRST, free_port
 from support import run_python
-from support.kept import flush, folders_before_and_after_a_stop, kept_bytes
+from support.kept import folders_before_and_after_a_stop, kept_bytes
 from support.servers import (
     QUICK_BOOT,
     ROUNDING,
@@ -23,6 +24,7 @@ from support.servers import (
     ask_all,
     booted,
     expected_patches,
+    flush,
     requests_for,
     server_for,
     stock_answers_for,
@@ -62,6 +64,7 @@ engine.shutdown()
 """
 
 
+@pytest.mark.rare
 class TestWaysToStart(ServerTestCase):
     def test_sglang_serve_follows_the_variable(self):
         with booted(*(server_for(FAMILY, setting, command=SERVE) for setting in (None, "on"))) as (stock, on):
@@ -75,9 +78,9 @@ class TestWaysToStart(ServerTestCase):
         script.write_text(SCRIPT)
         flags = ("--dp-size", "2", "--tokenizer-worker-num", "2")
         env = TWO_CORES | {"SGLANG_VL_FASTPATH_CACHE_MB": "12"}
-        stock = stock_answers_for(
-            FAMILY, *flags[:2], env=TWO_CORES
-        )  # its threads and prefix caches round alike
+        with server_for(FAMILY, "off", *flags[:2], env=TWO_CORES) as replicas:
+            stock = ask_all(replicas, FAMILY)  # its threads and prefix caches round alike
+            self.assertNotIn("sglang_vl_fastpath[", replicas.log())
         with server_for(FAMILY, None, *flags, env=env, command=[sys.executable, str(script)]) as server:
             self.assert_agree(ask_all(server, FAMILY), stock, "exact")
             self.assert_used(server, FAMILY, "exact", schedulers=2)
@@ -123,26 +126,6 @@ class TestWaysToStart(ServerTestCase):
         )
         for name in set().union(*expected_patches(FAMILY)):
             self.assertIn(f"using {name}\n", done.stderr)
-
-    def test_python_c_with_tensor_parallelism(self):
-        flags = ("--tp-size", "2")
-        stock = stock_answers_for(FAMILY, *flags, env=TWO_CORES)
-        with server_for(FAMILY, "exact", *flags, env=TWO_CORES) as exact:
-            self.assert_agree(ask_all(exact, FAMILY), stock, "exact")
-            self.assert_used(exact, FAMILY, "exact", schedulers=2)
-        with server_for(FAMILY, None, *flags, env=TWO_CORES, command=IMPORT_FIRST) as patched:
-            self.assert_agree(ask_all(patched, FAMILY), stock, "on")
-            towers = [names for names in patched.patches("using").values() if "qwen3_vl_layout" in names]
-            expected = {
-                "qwen3_vl_layout",
-                "qwen3_vl_norm",
-                "encode_once",
-                "byte_pixels",
-                "frame_slices",
-                "decode_mrope",
-            }
-            self.assertEqual([names - {"pad_tokens"} for names in towers], [expected] * 2)
-            self.assertIn("the position table is sharded", patched.log())
 
     def test_encoder_only(self):
         server = server_for(

@@ -1,9 +1,6 @@
 import contextlib
-import fcntl
 import functools
 import importlib.metadata
-import os
-import pickle
 import sys
 from pathlib import Path
 
@@ -22,6 +19,8 @@ QUICK_BOOT = {"TORCHDYNAMO_DISABLE": "1"}
 # So that chunks end inside these small images and clips, as real chunks do inside real ones.
 SMALL_CHUNKS = ("--chunked-prefill-size", "256")
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+NO_CACHE = TWO_CORES | {"SGLANG_VLM_CACHE_SIZE_MB": "0"}
+LIVE = contextlib.ExitStack()  # the servers that stay up until the run ends
 SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 
 
@@ -52,6 +51,21 @@ def ask(server, body):
 
 def ask_all(server, family):
     return {name: ask(server, body) for name, body in requests_for(family).items()}
+
+
+def flush(server):
+    server.post("/flush_cache?timeout=60").raise_for_status()
+
+
+def passes_during(server, action):
+    """The action's result, and the passes that each rank made for it."""
+    before = server.tower_passes()
+    result = action()
+    return result, [count - before.get(pid, 0) for pid, count in server.tower_passes().items()]
+
+
+def users_of(server, name):
+    return sum(name in names for names in server.patches("using").values())
 
 
 @contextlib.contextmanager
@@ -95,22 +109,24 @@ def expected_patches(family, setting="on"):
     }
 
 
-def stock_answers_for(family, *flags, env=None, running=None):
-    """Each stock server is asked once in a run, by whichever worker. `running` is one that is up."""
-    file = Path(os.environ["FASTPATH_TESTS_FOLDER"], " ".join(["stock", family, *flags]))
-    with file.open("a+b") as kept:
-        fcntl.flock(kept, fcntl.LOCK_EX)
-        if not file.stat().st_size:
-            with (
-                contextlib.nullcontext(running)
-                if running
-                else server_for(family, "off", *flags, env=env) as stock
-            ):
-                found = ask_all(stock, family)
-                assert "sglang_vl_fastpath[" not in stock.log()
-            pickle.dump(found, kept)
-        kept.seek(0)
-        return pickle.load(kept)
+@functools.cache
+def _live_stock(family):
+    return LIVE.enter_context(server_for(family, None))
+
+
+def stock_for(family):
+    """One server for the whole run, with empty caches. The package is installed, and must do nothing."""
+    stock = _live_stock(family)
+    flush(stock)
+    return stock
+
+
+@functools.cache
+def stock_answers_for(family):
+    stock = stock_for(family)
+    found = ask_all(stock, family)
+    assert "sglang_vl_fastpath[" not in stock.log()
+    return found
 
 
 class ServerTestCase(TestCase):

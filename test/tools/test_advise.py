@@ -5,6 +5,7 @@ import re
 import shlex
 import unittest
 
+import pytest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.commands.advise import RULES, Server
@@ -82,8 +83,15 @@ def changes(output):
 
 
 class TestAdvise(unittest.TestCase):
-    @parameterized.expand(CASES)
-    def test_card(self, card):
+    def test_h100(self):
+        self.check("h100")
+
+    @parameterized.expand([card for card in CASES if card != "h100"])
+    @pytest.mark.rare
+    def test_another_card(self, card):
+        self.check(card)
+
+    def check(self, card):
         runs = [
             (setting, [model(family), *flags.split()], env) for family, setting, flags, env, _ in CASES[card]
         ]

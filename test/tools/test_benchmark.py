@@ -16,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 import psutil
+import pytest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.commands.bench import (
@@ -456,6 +457,7 @@ class TestCommands(unittest.TestCase):
         self.assertIn("### get_rope_index", (self.folder / "out.md").read_text())
         self.assertEqual((self.folder / "out.png").read_bytes()[1:4], b"PNG")
 
+    @pytest.mark.rare
     def test_ops_on_a_pretend_h100(self):
         for name, match, rows in (("media_processor", "6 s of", 4), ("tower", "smallest", 8)):
             only = ["--only", name, "--match", match, "--rounds", 2, "--json", self.folder / "out.json"]
@@ -521,6 +523,7 @@ class TestCommands(unittest.TestCase):
             psutil.wait_procs([tool], 0.2)
         return tool, servers
 
+    @pytest.mark.rare
     def test_a_failed_boot_shows_the_last_lines_and_leaves_nothing(self):
         tool, servers = self.start_serving("--no-such-flag")
         self.assertRegex(tool.communicate(timeout=300)[1], "did not start(?s:.*)--no-such-flag")

@@ -4,6 +4,7 @@ import time
 import unittest
 from pathlib import Path
 
+import pytest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.patches import PATCHES
@@ -111,6 +112,7 @@ class TestStatus(unittest.TestCase):
 
 
 class TestVerify(unittest.TestCase):
+    @pytest.mark.rare
     def test_for_one_model(self):
         start = time.monotonic()
         done = cli("verify", "--model-path", parts.checkpoint("qwen3_5", weights=False), setting="on")
@@ -120,9 +122,11 @@ class TestVerify(unittest.TestCase):
         self.assertRegex(done.stdout, r"qwen3_vl_layout +ok(?s:.*)glm4v_layout +off: it is for GLM")
         self.assertNotIn("not checked", done.stdout)
 
+    @pytest.mark.rare
     def test_every_patch_is_checked(self):
         assert_every_patch_is_checked(self, cli("verify", setting=EVERYTHING))
 
+    @pytest.mark.rare
     def test_on_a_pretend_h100(self):
         done = run_python(
             "-m",

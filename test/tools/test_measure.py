@@ -2,6 +2,7 @@
 
 import unittest
 
+import pytest
 from parameterized import parameterized
 
 from sglang_vl_fastpath.commands.measure import verdict
@@ -37,6 +38,7 @@ def on_an_h100(*arguments, before=""):
     return run_python("-c", QUICK.replace("{}", before), *arguments, setting="off", env=pretending("h100"))
 
 
+@pytest.mark.rare
 class TestMeasure(unittest.TestCase):
     def test_every_side_is_checked_and_timed(self):
         done = on_an_h100("on,+fixes,strict", model("qwen2_5_vl"))

@@ -19,22 +19,23 @@ class TestCards(unittest.TestCase):
         self.assertEqual(done.returncode, 0, done.stdout[-6000:] + done.stderr[-2000:])
         self.assertRegex(done.stdout, r"\n\d+ passed(?!.*skipped)")
 
+    @pytest.mark.slow
     def test_h100(self):
         self.check("h100", TESTS / "srt/ops/test_fused_norms.py")
 
-    @pytest.mark.slow
+    @pytest.mark.rare
     def test_b200(self):
         self.check("b200", "-m", "not any_card")
 
-    @pytest.mark.slow
+    @pytest.mark.rare
     def test_l40s(self):
         self.check("l40s", "-m", "not any_card")
 
-    @pytest.mark.slow
+    @pytest.mark.rare
     def test_rocm(self):
         self.check("rocm", "-m", "not any_card")
 
-    @pytest.mark.slow
+    @pytest.mark.rare
     def test_the_cpu_tests_pass_on_a_host_with_a_gpu(self):
         chosen = [TESTS / "srt/models/test_towers.py", "-k", "test_the_same_grids_in_another_order_2"]
         done = run_python(

@@ -5,6 +5,7 @@ import re
 from itertools import product
 from unittest import mock
 
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -180,6 +181,7 @@ def malformed_item(rng, processor):
 
 
 @needs_sglang
+@pytest.mark.slow
 class TestMalformedRequests(TestCase):
     @parameterized.expand(product(TOWERS, (malformed_prompt, malformed_item)))
     def test_each_is_served_or_refused_and_so_is_the_next(self, family, make):

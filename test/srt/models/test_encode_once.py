@@ -11,6 +11,7 @@ from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -68,6 +69,7 @@ class TestEncodeOnce(TestCase):
         self.assertGreater(max(passes.values()), 1)
 
     @parameterized.expand(product(FAMILIES, (False, True)))
+    @pytest.mark.slow
     def test_any_batches_and_caches(self, family, per_request):
         """Equal items in several requests, on CUDA's path and on ROCm's, which encodes request by request."""
         rng = random.Random(family)

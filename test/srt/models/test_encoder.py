@@ -58,16 +58,25 @@ def faulty(name):
     clear.paste(picture(100, 100), (20, 20))
     ramp = Image.fromarray(np.arange(1 << 16, dtype=np.uint16).reshape(256, 256))
     return {
-        "clear_background": ("image", data_url(encode_image(clear, "PNG"))),
-        "deep_grey": ("image", data_url(encode_image(ramp, "PNG"))),
-        "image options": ("image", {"url": data_url(encode_image(picture(900, 700))), "max_pixels": 100000}),
-        "video options": ("video", {"url": data_url(gif_clip(224, 168, 40), "video/gif"), "max_frames": 4}),
-        "qwen3_video_size": ("video", data_url(gif_clip(1280, 720, 4), "video/gif")),
-        "frame_order": ("video", data_url(numbered_clip(40, "avi", 2), "video/avi")),
-        "frame_lists": ("video", f"data:video/jpeg;base64,{','.join(url.split(',')[1] for url in IMAGES)}"),
-        "single_frame": ("video", data_url(encode_image(picture(224, 168), "GIF"), "video/gif")),
-        "video_time": ("video", data_url(gif_clip(112, 84, 5), "video/gif")),
-    }[name]
+        "clear_background": lambda: ("image", data_url(encode_image(clear, "PNG"))),
+        "deep_grey": lambda: ("image", data_url(encode_image(ramp, "PNG"))),
+        "image options": lambda: (
+            "image",
+            {"url": data_url(encode_image(picture(900, 700))), "max_pixels": 100000},
+        ),
+        "video options": lambda: (
+            "video",
+            {"url": data_url(gif_clip(224, 168, 40), "video/gif"), "max_frames": 4},
+        ),
+        "qwen3_video_size": lambda: ("video", data_url(gif_clip(1280, 720, 4), "video/gif")),
+        "frame_order": lambda: ("video", data_url(numbered_clip(40, "avi", 2), "video/avi")),
+        "frame_lists": lambda: (
+            "video",
+            f"data:video/jpeg;base64,{','.join(url.split(',')[1] for url in IMAGES)}",
+        ),
+        "single_frame": lambda: ("video", data_url(encode_image(picture(224, 168), "GIF"), "video/gif")),
+        "video_time": lambda: ("video", data_url(gif_clip(112, 84, 5), "video/gif")),
+    }[name]()
 
 
 class TestEncoder(TestCase):

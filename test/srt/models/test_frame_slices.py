@@ -7,6 +7,7 @@ from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -96,6 +97,7 @@ class TestSlices(SlicesTestCase):
             )
 
     @parameterized.expand(SLICED)
+    @pytest.mark.slow
     def test_any_batches_and_caches(self, family):
         rng = random.Random(family)
         for cache in (0, 3000, 20000, EVERYTHING):

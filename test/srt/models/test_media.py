@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from parameterized import parameterized
 from PIL import Image
@@ -134,6 +135,7 @@ class TestMedia(TestCase):
         self.assertEqual((calls["media"], calls["hash"]), (len(requests), len(requests)))
 
     @parameterized.expand([*product(["glm4v"], ("45", "85"), (1, 2, 16)), ("qwen3_vl", "85", 2)])
+    @pytest.mark.slow
     def test_mpeg_ts_where_a_seek_back_gives_another_frame(self, family, name, decoders):
         """GLM asks for these clips' last frame twice. With one frame a round, that pair is always split."""
         clip = Path(__file__).with_name("clips").joinpath(f"repeated_frame_{name}.ts").read_bytes()

@@ -5,6 +5,7 @@ import random
 from itertools import product
 
 import numpy as np
+import pytest
 from parameterized import parameterized
 from PIL import Image
 
@@ -216,6 +217,7 @@ def sound_request(rng, family):
 
 
 @needs_sglang
+@pytest.mark.slow
 class TestNoFixHurts(FixTestCase):
     @parameterized.expand((*TOWERS, "glm46v"))
     def test_a_request_without_a_fault_gets_stocks_result(self, family):

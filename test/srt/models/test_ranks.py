@@ -51,7 +51,7 @@ def main():
     assert [process.exitcode for process in ranks] == [0, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.rare
 class TestRanks(TestCase):
     def test_a_half_patched_pair(self):
         folders = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]

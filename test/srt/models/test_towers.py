@@ -3,6 +3,7 @@
 from itertools import product
 from unittest import mock
 
+import pytest
 import torch
 from parameterized import parameterized
 from torch.overrides import TorchFunctionMode
@@ -26,6 +27,7 @@ def real_depth(family):
 
 class TestOutputs(TestCase):
     @parameterized.expand(product(TOWERS, DTYPES))
+    @pytest.mark.slow
     def test_exact_and_the_rounding_bound_at_real_depth(self, family, dtype):
         tower = build(family, dtype, **real_depth(family))
         stock, _ = run(tower, "off")
@@ -35,6 +37,7 @@ class TestOutputs(TestCase):
         assert_within_rounding(ours, stock, run(build(family, torch.float32, **real_depth(family)), "off")[0])
 
     @parameterized.expand(TOWERS)
+    @pytest.mark.slow
     def test_the_same_grids_in_another_order(self, family):
         tower = build(family, torch.float32)
         for grid in (GRID, GRID[::-1], [(t, w, h) for t, h, w in GRID], GRID * 2, GRID[1:2]):
@@ -183,6 +186,7 @@ class TestCounts(TestCase):
         return calls.names
 
     @parameterized.expand(TOWERS)
+    @pytest.mark.slow
     def test_at_most_20_torch_calls_before_the_first_attention(self, family):
         tower = build(family)
         for grid in ([(1, 68, 120)], [(1, 28, 28), (1, 24, 36)] * 8, [(8, 26, 46)]):
