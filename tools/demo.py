@@ -48,9 +48,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--model-path", "--model", metavar="MODEL", help="your own model, which shows its answers"
     )
     model.add_argument("--family", choices=FAMILIES, default="qwen3_vl", help="of a small random model")
-    parser.add_argument("--setting", type=_setting, default="on,strict", help="of the patched server")
+    parser.add_argument("--setting", type=_setting, help="SGLANG_VL_FASTPATH of the patched server")
     args, flags = parser.parse_known_args(argv)
     refuse_reserved_flags(parser, flags)
+    if any(word.partition("=")[0].endswith("api-key") for word in flags):
+        parser.error("the demo's servers listen on 127.0.0.1 alone, and take no API key")
     has_flags = any(word.startswith("-") for word in flags)
     names = _not_sglangs(flags) if has_flags else list(flags)
     for name in names:
@@ -65,8 +67,8 @@ def run(args: argparse.Namespace) -> int:
     files = own_files.usable(args.paths)
     if args.paths and not files:
         return 1
-    flags = [*(own_files.FLAGS if files else ()), *args.flags]
-    with servers.in_turn(servers.make(args.model_path, args.family, args.setting, flags)) as ready:
+    setting = args.setting or ("on,strict" if files else "on,-fixes,strict")  # the gains need equal inputs
+    with servers.in_turn(servers.make(args.model_path, args.family, setting, args.flags)) as ready:
         if not files:
             gains.show(ready)
         elif not own_files.show(files, ready, with_answers=bool(args.model_path)):
@@ -78,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def main() -> int:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a name may be any bytes
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # unwinding stops the servers
         signal.signal(stop, signal.default_int_handler)
     try:

@@ -145,7 +145,7 @@ def selects_cache(setting: str) -> bool:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", choices=FAMILIES, default="qwen3_vl")
-    parser.add_argument("--setting", default="on")
+    parser.add_argument("--setting", default="on,-fixes", help="with a fix, answers differ from stock's")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)

@@ -1,6 +1,7 @@
 """Runs the tests in parts, several at once, and prints the ten slowest. tools/test calls it."""
 
 import argparse
+import contextlib
 import ctypes.util
 import os
 import shlex
@@ -15,10 +16,17 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-_AT_ONCE = 3  # on two cores too, since a part often waits for its servers
+import psutil
+
+_AT_ONCE = 2  # a part with its servers may take 10 GiB
+_LONGEST, _GRACE = 3600, 10  # seconds, for a part and for its end after an interrupt
 _UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the tensors are small, and other parts need the cores
 _CARDS = "test/srt/models/test_cards.py"
+# These run with torch.compile, and with every thread.
+_TOWERS = [
+    f"test/srt/models/test_{name}.py" for name in ("towers", "tower_fixes", "scheduler", "work_counts")
+]
 _WHOLE_VERIFY = "test/tools/test_cli.py::TestVerify::test_every_patch_is_checked"
 
 
@@ -35,12 +43,15 @@ def _older_line(everything: bool) -> list[Part]:
     # Qwen2.5-VL is the one family whose attention differs between the lines.
     servers = "test/servers/test_families.py"
     if not everything:
-        chosen = f"{servers} test/patcher/test_digests.py -k 'test_on and qwen2_5_vl or TestDigests'"
+        chosen = f"{servers} test/patcher/test_digests.py -k 'qwen2_5_vl or TestDigests'"
         return [Part("SGLang 0.5.23", chosen, env)]
     servers += f" test/servers/test_two_ranks.py test/servers/test_new_media.py {_WHOLE_VERIFY}"
+    servers += " test/servers/test_makers.py test/servers/test_positions.py"
+    chosen = "TestServers and qwen2_5 or TestMakers and qwen3 or TestPositions or TestVerify"
+    chosen += " or python_c or tensor_parallel or samples"
     return [
         Part("models on 0.5.23", "test/srt/models -k 'not TestRanks and (not TestCards or h100)'", env),
-        Part("servers on 0.5.23", f"{servers} -k 'qwen2_5_vl or python_c or samples or TestVerify'", env),
+        Part("servers on 0.5.23", f"{servers} -k '{chosen}'", env),
         Part("ops and patcher on 0.5.23", "test/patcher test/srt/ops -m sglang", env),
     ]
 
@@ -56,12 +67,17 @@ def _systems_ffmpeg() -> list[Part]:
     return [Part("the system's FFmpeg", f"{files} -k '{chosen}'", env)]
 
 
+def _ignoring(*files: str) -> str:
+    return " ".join(f"--ignore {file}" for file in files)
+
+
 def parts(everything: bool) -> list[Part]:
     """The longest first. The servers are one part, so that its tests can share them."""
     usual = "" if everything else "-m 'not rare'"
     return [
         Part("servers", f"test/servers {usual}"),
-        Part("models", f"test/srt/models --ignore {_CARDS} {usual}"),
+        Part("media", f"test/srt/models {_ignoring(_CARDS, *_TOWERS)} {usual}", _UNCOMPILED | _ONE_THREAD),
+        Part("towers", f"{' '.join(_TOWERS)} {usual}"),
         # On this line the packaging test makes the whole run of `verify`, from a read-only installation.
         Part("tools", f"test/tools --deselect {_WHOLE_VERIFY} {usual}"),
         Part("pretend cards", f"{_CARDS} {usual}"),
@@ -97,10 +113,23 @@ class Run:
             found[f"{file}.py ({self.part.name})"] += round(1000 * float(test.attrib["time"]))
         return found
 
-    def interrupt(self) -> None:
-        """As Ctrl-C would, so that pytest stops its servers."""
-        if self.process.poll() is None:
+    def is_over(self) -> bool:
+        if time.monotonic() - self._began > _LONGEST:
+            self.stop()
+        return self.process.poll() is not None
+
+    def stop(self) -> None:
+        """As Ctrl-C would, so that pytest says where it was and stops its servers. Then whatever is left."""
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            descendants = psutil.Process(self.process.pid).children(recursive=True)
             os.killpg(self.process.pid, signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_GRACE)
+            for one in descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    one.kill()
+        self.process.kill()
+        self.process.wait()
 
 
 def run(chosen: Sequence[Part], folder: Path) -> list[Run]:
@@ -110,15 +139,14 @@ def run(chosen: Sequence[Part], folder: Path) -> list[Run]:
             while waiting and len(running) < _AT_ONCE:
                 running.append(Run(waiting.pop(0), folder))
             time.sleep(0.2)
-            for ended in [one for one in running if one.process.poll() is not None]:
+            for ended in [one for one in running if one.is_over()]:
                 running.remove(ended)
                 done.append(ended)
                 ended.show()
     finally:
         for one in running:
-            one.interrupt()
-        for one in running:
-            one.process.wait()
+            one.stop()
+            one.show()
     return done
 
 

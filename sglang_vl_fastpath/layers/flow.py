@@ -20,6 +20,7 @@ class Kernels(NamedTuple):
     add_norm: AddNorm | None = None
     mlp: Mlp | None = None  # only with `add_norm`
     adds_positions: bool = False
+    wide_angles: bool = False  # cos and sin are taken in float32
 
 
 class TowerFlow(ABC):

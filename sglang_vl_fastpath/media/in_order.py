@@ -17,8 +17,8 @@ Source = bytes | str  # a file's content or its path
 
 _TS_PACKETS = (188, 192)  # bytes, without and with a time code. Each starts with a G
 _HEAD = 1024
-_EARLIEST = -1e9  # seconds. FFmpeg marks a missing time with the least integer
-_FIRST_PACKETS = 2  # a codec that reorders holds back at least its first frame
+EARLIEST = -1e9  # seconds. FFmpeg marks a missing time with the least integer
+_FIRST_FRAMES = 2  # by which a codec that reorders holds one back
 _MOST_THREADS = 16
 
 
@@ -29,17 +29,35 @@ def indexes_by_decoding_order(source: Source) -> bool:
     return is_ts or head.startswith(b"\0\0\1\xba") or _is_avi(head)
 
 
+def is_matroska(source: Source) -> bool:
+    return _head(source).startswith(b"\x1aE\xdf\xa3")
+
+
 def reorders(source: Source) -> bool:
     """Whether frames come out later than their packets go in, as B-frames make them."""
     demuxer = _open(source)
     decoder = demuxer.streams[0].make_decoder("cpu")
-    return not all(_decoded(decoder, packet) for packet in islice(demuxer, _FIRST_PACKETS))
+    # A recording that starts between key frames gives nothing at first, with B-frames or without.
+    frames = (frame for packet in demuxer for frame in _decoded(decoder, packet))
+    return not list(islice(frames, _FIRST_FRAMES)) or bool(decoder.drain())
 
 
 def times_of(source: Source) -> list[float]:
     """When each frame is shown, in seconds, or nothing if the file does not say. This decodes no packet."""
-    times = _open(source).streams[0].scan().pts_seconds.tolist()
-    return times if all(a < b for a, b in pairwise([_EARLIEST, *times])) else []
+    return _if_rising(_scan(source))
+
+
+def known_times(source: Source) -> list[float]:
+    """The same, less the packets that have no time."""
+    return _if_rising([time for time in _scan(source) if time > EARLIEST])
+
+
+def _scan(source: Source) -> list[float]:
+    return _open(source).streams[0].scan().pts_seconds.tolist()
+
+
+def _if_rising(times: list[float]) -> list[float]:
+    return times if all(a < b for a, b in pairwise([EARLIEST, *times])) else []
 
 
 class InOrder:

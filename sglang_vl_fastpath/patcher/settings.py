@@ -20,8 +20,12 @@ def switched_off(setting: str, patches: Sequence[Patch]) -> dict[str, str]:
             if not switches[patch.name]:
                 off[patch.name] = f"switched off with -{patch.name}"
         elif patch.kind == "fix":
-            if not switches.get(FIXES) or (mode == "off" and not _has_company(patch, named, switches)):
-                off[patch.name] = f"opt in with +{patch.name} or +{FIXES}"
+            if not switches.get(FIXES, mode == "on"):
+                off[patch.name] = (
+                    f"switched off with -{FIXES}" if FIXES in switches else f"the mode is {mode}"
+                )
+            elif mode == "off" and not _has_company(patch, named, switches):
+                off[patch.name] = "the mode is off"
         elif mode == "off" or (mode == "exact" and patch.kind != "exact"):
             off[patch.name] = f"the mode is {mode}"
         elif not patch.default:
@@ -56,7 +60,8 @@ def parse(setting: str, names: Sequence[str]) -> tuple[str, dict[str, bool]]:
         elif word != STRICT:
             raise ValueError(
                 f"{VARIABLE}: unknown word {word!r}. The modes are on, exact and off (or 1, 0, true, false). "
-                f"+{FIXES} turns on every fix, and {STRICT} refuses to start without a needed patch. "
+                f"+{FIXES} and -{FIXES} switch every fix, "
+                f"and {STRICT} refuses to start without a needed patch. "
                 f"+NAME and -NAME switch one of these patches: {', '.join(names)}."
             )
     if len(modes) > 1:

@@ -1,10 +1,8 @@
 """Puts an adapter in a function's place, and takes it out again."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable
-from itertools import repeat
 from types import ModuleType
 from typing import Any
 
@@ -51,9 +49,19 @@ class Site:
 
 def _rebind(old: Any, new: Any) -> None:
     """Follow `from module import name` into the modules of the package that defines the function."""
-    for names in map(vars, _modules_of(old.__module__.partition(".")[0], tuple(sys.modules))):
-        if any(map(operator.is_, list(names.values()), repeat(old))):  # in C, since there are so many
-            names.update({name: new for name, value in list(names.items()) if value is old})
+    kind: Any = type(old)
+    for module in _modules_of(old.__module__.partition(".")[0], tuple(sys.modules)):
+        names = vars(module)
+        for name in (old.__name__, *_aliases(module, len(names), kind)):
+            if names.get(name) is old:
+                names[name] = new
+
+
+@functools.cache
+def _aliases(module: ModuleType, _size: int, kind: type) -> list[str]:
+    """The names under which it has functions that are called otherwise. A further import changes its size."""
+    names = list(vars(module).items())
+    return [name for name, value in names if type(value) is kind and getattr(value, "__name__", "") != name]
 
 
 @functools.lru_cache(maxsize=2)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -28,6 +29,15 @@ class Recipe(NamedTuple):
 
 def is_reader(video: object) -> TypeGuard[upstream.Reader]:
     return isinstance(video, load(upstream.Decoding).VideoDecoderWrapper)
+
+
+def wrap_decoder(reader: Any, wrap: Callable[[Any], object]) -> Any:
+    """Also the decoder that SGLang 1.0 opens on the CPU when the GPU is full."""
+    reader._decoder, reader._num_decode_threads = wrap(reader._decoder), 1  # so that stock opens no other
+    if hasattr(reader, "on_cpu"):
+        reopen: Any = weakref.WeakMethod(reader.on_cpu)  # a cycle would keep the decoder open
+        reader.on_cpu = lambda: wrap_decoder(reopen()(), wrap)
+    return reader
 
 
 def size_of(image: Any) -> tuple[int, ...]:

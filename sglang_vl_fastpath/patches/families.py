@@ -141,7 +141,7 @@ QWEN = ProcessorFamily(
     },
     check_relies_on=(f"{_QWEN_MODULE}:QwenVLImageProcessor.prepare_artifact_batch#feature_hash",),
     check_reads=("QwenSizes", f"ArtifactMaker@{_QWEN_MODULE}:QwenVLImageProcessor"),
-    check_traits={"sizes_qwen3_video": protocols("Qwen3Video"), "hashes_all_inputs": ()},
+    check_traits={"sizes_qwen3_video": protocols("QwenFrames"), "hashes_all_inputs": ()},
 )
 GLM = ProcessorFamily(
     prefix="glm",

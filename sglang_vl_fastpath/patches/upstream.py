@@ -21,7 +21,7 @@ TRAITS = {
     "sdpa_takes_host_lengths": "Qwen3-VL gives SDPA the segments' ends as a list too",
     "limits_decoded_bytes": "the video decoder refuses too many decoded bytes in one call",
     "budgets_media_bytes": "the loader counts the bytes of a request's media against a limit",
-    "sizes_qwen3_video": "it has `preprocess_qwen3_vl_video_sync`",
+    "sizes_qwen3_video": "it has `qwen_vl_media_processing`, whose steps go on on the CPU if the GPU is full",
     "hashes_all_inputs": "an item's identity covers its features and its timing",
     "casts_pixels": "the processor casts pixels to the model's type",
     "media_thread_pools": "the processor's threads inherit their caller's context and select its GPU",
@@ -194,6 +194,8 @@ class Executor(Protocol):
 
 @defined_in(f"{_PROCESSORS}:BaseMultiModalProcessorOutput")
 class Loaded(Protocol):
+    input_text: str
+    input_ids: object
     images: list[object]
     videos: list[object]
 
@@ -493,10 +495,11 @@ class Positions(Protocol):
 
 
 @defined_in(f"{_SRT}.multimodal.qwen_vl_media_processing")
-class Qwen3Video(Protocol):
-    def preprocess_qwen3_vl_video_sync(
-        self, vr: Reader, image_factor: int, video_config: object, *args: object
-    ) -> Any: ...
+class QwenFrames(Protocol):
+    def _decode_frames(self, vr: Reader, indices: list[int], retry_on_cpu_after_gpu_oom: bool) -> Any: ...
+    def _resize_frames(
+        self, video: torch.Tensor, size: list[int], retry_on_cpu_after_gpu_oom: bool, **options: object
+    ) -> torch.Tensor: ...
 
 
 @defined_in(f"{_SRT}.multimodal.media_budget")
@@ -586,6 +589,22 @@ class Pausing(Protocol):
     def pause_generation(self, *args: object) -> object: ...
 
 
+@defined_in(f"{_SRT}.mem_cache.common:Req")
+class LimitedRequest(Protocol):
+    multimodal_inputs: Inputs | None
+    origin_input_ids: Sequence[int]
+    sampling_params: Any
+
+    def set_finish_with_abort(self, error_msg: str) -> None: ...
+
+
+@defined_in(f"{_SRT}.managers.scheduler:Scheduler")
+class Limiting(Protocol):
+    model_config: Any
+
+    def init_req_max_new_tokens(self, req: LimitedRequest) -> None: ...
+
+
 @defined_in(f"{_SRT}.managers.scheduler:Scheduler")
 class Emptying(Protocol):
     def flush_cache(self, *args: object) -> bool: ...
@@ -670,6 +689,19 @@ class Qwen3Tower(Protocol):
     def _use_vectorized_pos_embed(self, *args: object) -> bool: ...
     def fast_pos_embed_interpolate_vectorized(self, grid_thw: object) -> torch.Tensor: ...
     def fast_pos_embed_interpolate_from_list(self, grid_thw: object) -> torch.Tensor: ...
+
+
+@defined_in(f"{_SRT}.models.qwen3_vl:Qwen3VLMoeVisionModel")
+class Qwen3GraphTower(Protocol):
+    align_corners: bool
+    num_grid_per_side: int
+
+    def _get_interpolation_indices(self, dim_size: int) -> object: ...
+
+
+@defined_in(f"{_SRT}.models.qwen2_5_vl:Qwen2_5_VisionTransformer")
+class Qwen25Tower(Protocol):
+    def rot_pos_emb(self, grid_thw: torch.Tensor) -> torch.Tensor: ...
 
 
 @defined_in(f"{_SRT}.layers.linear:LinearBase")

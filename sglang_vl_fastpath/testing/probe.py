@@ -13,14 +13,26 @@ CACHE_SCALE = "FASTPATH_PROBE_CACHE_SCALE"
 MARK = "fastpath-probe[pid {}] encodes {}"
 COUNT_FRAMES = "FASTPATH_PROBE_FRAMES"
 FRAMES_MARK = "fastpath-probe decodes {} frames"
+FIX_MARK = "fastpath-probe sees {} act"
 _PATCHES_A_TOKEN = 4
 
 
 def activate() -> None:
     wrapt.register_post_import_hook(_watch, "sglang.srt.managers.mm_schedule")
     wrapt.register_post_import_hook(_scale_cache, "sglang.srt.mem_cache.multimodal_cache")
+    wrapt.register_post_import_hook(_watch_fixes, "sglang_vl_fastpath.patcher.applied")
     if os.environ.get(COUNT_FRAMES):
         wrapt.register_post_import_hook(_watch_frames, "torchcodec.decoders")
+
+
+def _watch_fixes(module: Any) -> None:
+    """The package's own log names a fix only the first time."""
+
+    @wrapt.patch_function_wrapper(module, "AppliedPatch.ran")
+    def _(ran: Any, patch: Any, _args: Any, _kwargs: Any) -> None:
+        if patch.record.kind == "fix":
+            os.write(sys.stderr.fileno(), f"{FIX_MARK.format(patch.record.name)}\n".encode())
+        ran()
 
 
 def _watch_frames(module: Any) -> None:

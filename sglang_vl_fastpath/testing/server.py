@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -115,9 +115,9 @@ class Server:
                 command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
             )
 
-    def wait(self, timeout: float = 1800, ready: str = "ready to roll") -> Self:
+    def wait(self, timeout: float = 1800, ready: str = "ready to roll", times: int = 1) -> Self:
         deadline = time.monotonic() + timeout
-        while ready not in self.log():
+        while self.log().count(ready) < times:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise self.error("the server did not start")
             time.sleep(0.2)
@@ -164,6 +164,10 @@ class Server:
         for pid, items in re.findall(re.escape(probe.MARK).replace(r"\{\}", r"([\d.e-]+)"), self.log()):
             found[int(pid)] += float(items)
         return {pid: round(passes, 6) for pid, passes in found.items()}
+
+    def fixes(self) -> Counter[str]:
+        """How often each has acted."""
+        return Counter(re.findall(probe.FIX_MARK.format(r"(\w+)"), self.log()))
 
     def get(self, path: str, timeout: float = 300) -> requests.Response:
         return self._http.get(self.url + path, timeout=timeout)

@@ -37,6 +37,7 @@ class Run(NamedTuple):
     counts: dict
     attention: str
     transport: str
+    pixels: torch.dtype
 
 
 @functools.cache
@@ -70,9 +71,8 @@ def run(family, kind, setting):
             ids, inputs = path.deliver(processor, output)
             embeddings = path.embed(model, (ids, inputs, 0, len(ids)))
         result = {"ids": ids, "positions": inputs.mrope_positions, "embeddings": embeddings}
-        return Run(
-            result, parts.used(), counts, type(model.visual.blocks[0].attn.qkv_backend).__name__, transport
-        )
+        attention = type(model.visual.blocks[0].attn.qkv_backend).__name__
+        return Run(result, parts.used(), counts, attention, transport, inputs.mm_items[0].feature.dtype)
 
 
 @needs_gpu
@@ -84,13 +84,13 @@ class TestWholePath(TestCase):
     def test_the_documented_patches_run(self, family, kind):
         self.assertEqual(run(family, kind, "off").used, set())
         self.assertEqual(
-            run(family, kind, "on").used - {"grid_limit", "pad_tokens", "warm_up"},
+            run(family, kind, "on,-fixes").used - {"grid_limit", "pad_tokens", "warm_up"},
             documented_patches(this_card(), family, kind),
         )
 
     @parameterized.expand(CASES)
     def test_exact_equals_stock_and_on_is_near(self, family, kind):
-        stock, exact, on = (run(family, kind, setting) for setting in ("off", "exact", "on"))
+        stock, exact, on = (run(family, kind, setting) for setting in ("off", "exact", "on,-fixes"))
         self.assertIn(f"{family.removesuffix('_moe')}_layout", exact.used)
         self.assertTrue(stock.result["embeddings"].is_cuda)
         assert_identical(exact.result, stock.result)
@@ -98,7 +98,7 @@ class TestWholePath(TestCase):
 
     @parameterized.expand(CASES)
     def test_the_card_does_no_more_than_for_stock(self, family, kind):
-        stock, exact, on = (run(family, kind, setting).counts for setting in ("off", "exact", "on"))
+        stock, exact, on = (run(family, kind, setting).counts for setting in ("off", "exact", "on,-fixes"))
         print(f"{family}, {kind}:", *(f"{name} {stock[name]} to {on[name]};" for name in COSTS))
         self.assertGreater(stock["launches"], 50)
         # GLM normalises a video on the CPU, and `byte_pixels` moves that work to the card.
@@ -108,11 +108,23 @@ class TestWholePath(TestCase):
             if name not in moved:
                 self.assertLessEqual(on[name], stock[name], name)
 
+    @parameterized.expand(product(TOWERS[1:3], ("images", "video")))
+    def test_with_the_fixes_the_pixels_are_bytes_and_the_card_waits_no_more(self, family, kind):
+        plain, ours = (run(family, kind, setting) for setting in ("exact,+fixes", "on"))
+        fixes = {"rotary_angles"} if family == "qwen2_5_vl" else set()
+        if kind == "video":
+            fixes |= {"video_time", "qwen2_video_frames"} if fixes else {"qwen3_video_size"}
+        self.assertEqual(ours.used - run(family, kind, "on,-fixes").used, fixes)
+        self.assertEqual((ours.pixels, "byte_pixels" in ours.used), (torch.uint8, True))
+        self.assertLess(distance(ours.result["embeddings"], plain.result["embeddings"]), 0.02)
+        for name in ("syncs", "pageable uploads"):
+            self.assertLessEqual(ours.counts[name], run(family, kind, "on,-fixes").counts[name], name)
+
     @parameterized.expand(CASES)
     @pytest.mark.any_card
     def test_the_tower_replays_a_graph_under_strict(self, family, kind):
         with mock.patch.object(graphs, "SIZES", (FITTING[kind],)):
-            stock, ours = (run(family, kind, s) for s in ("off", "on,+triton,+tower_graph,strict"))
+            stock, ours = (run(family, kind, s) for s in ("off", "on,-fixes,+triton,+tower_graph,strict"))
         self.assertLessEqual({"triton", "tower_graph"}, ours.used)
         self.assertLess(distance(ours.result["embeddings"], stock.result["embeddings"]), 0.02)
         self.assertLess(ours.counts["launches"], stock.counts["launches"] - 50)
@@ -213,6 +225,26 @@ class TestHttpProcess(TestCase):
         ):
             path.build_model(processor)
         self.assertEqual(len({call.args for call in build.call_args_list}), int(family == "glm4v"))
+
+    @parameterized.expand(["on", "on,-media_cache", "exact,+video_time"])
+    def test_the_same_pixels_with_other_timing_have_another_identity(self, setting):
+        frames = [picture(112, 84, seed) for seed in range(4)]
+        parts.start_ranks()
+        transport = "cpu" if this_card() == "rocm" else "cuda_ipc"
+        with (
+            parts.setting(setting),
+            contextlib.closing(parts.Processor("qwen2_5_vl", mm_feature_transport=transport)) as processor,
+        ):
+
+            def delivered(duration):
+                clip = encode_image(
+                    frames[0], "GIF", save_all=True, append_images=frames[1:], duration=duration
+                )
+                output = asyncio.run(processor.process(processor.family.prompt(0, 1), [], [clip]))
+                return tuple(path.deliver(processor, output)[0])
+
+            quick, slow, *again = map(delivered, (500, 2000, 500, 500))
+        self.assertEqual((len(quick), quick != slow, again), (len(slow), True, [quick] * 2))
 
     def test_a_stray_placeholder_does_not_hang(self):
         with processor_for("qwen2_5_vl", "on") as processor:

@@ -16,7 +16,7 @@ class TestServers(ServerTestCase):
     def test_stock_exact_and_on(self):
         family = "qwen3_vl"  # the one whose transport and caches differ by card
         model, flags = parts.checkpoint(family), generated_model_flags()
-        settings = ("off", "exact", "on,+triton,+tower_graph,strict", "on")
+        settings = ("off", "exact", "on,-fixes,+triton,+tower_graph,strict", "on,-fixes")
         with booted(*(Server(model, setting, flags) for setting in settings)) as (stock, *ours):
             expected = ask_all(stock, family)
             for server in ours:

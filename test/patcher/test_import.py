@@ -82,7 +82,7 @@ class TestImport(unittest.TestCase):
 
     @parameterized.expand(
         [
-            ("", str(2 + sum(patch.kind == "fix" for patch in PATCHES))),
+            ("", "2"),
             ("sglang_vl_fastpath.apply('on,+triton,+tower_graph,+fixes')", "0"),
             ("sglang_vl_fastpath.revert()", str(len(PATCHES))),
         ]

@@ -8,7 +8,8 @@ from sglang_vl_fastpath.patches import PATCHES, RECORDS
 ALL = {patch.name for patch in PATCHES}
 EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
 FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
-DEFAULT = ALL - {"triton", "tower_graph"} - FIXES
+TOWER_FIXES = {"rotary_angles", "aligned_corners"}
+DEFAULT = ALL - {"triton", "tower_graph"}
 
 
 class TestSettings(unittest.TestCase):
@@ -19,20 +20,24 @@ class TestSettings(unittest.TestCase):
             ("Exact", EXACT),
             ("strict", DEFAULT),
             ("exact, Strict", EXACT),
-            ("on, + Triton,+tower_graph", ALL - FIXES),
+            ("on, + Triton,+tower_graph", ALL),
             ("+triton,+tower_graph,+fixes", ALL),
             ("exact,+fixes", EXACT | FIXES),
-            ("on,+deep_grey", DEFAULT | {"deep_grey"}),
-            ("on,-deep_grey,+fixes", DEFAULT | FIXES - {"deep_grey"}),
+            ("on,-fixes", DEFAULT - FIXES),
+            ("on,+deep_grey,-fixes", DEFAULT - FIXES | {"deep_grey"}),
+            ("on,-deep_grey,+fixes", DEFAULT - {"deep_grey"}),
             ("off,+fixes", set()),
             ("off,+fixes,+triton,+qwen_mrope", {"qwen_mrope"}),
-            ("off,+fixes,+qwen_checks", {"qwen_checks"} | FIXES - {"long_videos", "glm_server_limits"}),
+            (
+                "off,+fixes,+qwen_checks",
+                {"qwen_checks"} | FIXES - {"long_videos", "glm_server_limits"} - TOWER_FIXES,
+            ),
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),
             ("off,+cu_seqlens", {"cu_seqlens"}),
             ("on,-glm_media", DEFAULT - {"glm_media"}),
             ("on,-glm_media,-qwen_media", DEFAULT - {"glm_media", "qwen_media", "disconnects"}),
-            ("on,+fixes,-qwen_checks", DEFAULT - {"qwen_checks"} | FIXES - {"video_time"}),
+            ("on,+fixes,-qwen_checks", DEFAULT - {"qwen_checks", "video_time"}),
             ("off,+media_cache", {"media_cache"}),
             ("on,-glm4v_layout", DEFAULT - {"glm4v_layout", "glm4v_norm", "glm4v_pos_embed"}),
         ]

@@ -7,7 +7,7 @@ from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from support.faults import clip_that_changes_resolution
-from support.servers import ServerTestCase, ask, booted, server_for
+from support.servers import ServerTestCase, ask, live, server_for
 
 FAMILY = FAMILIES["qwen3_vl"]
 IMAGE = encode_image(picture(640, 480))
@@ -44,10 +44,8 @@ def by_route(text, image):
 
 class TestBadInput(ServerTestCase):
     def test_every_route(self):
-        with booted(server_for(FAMILY.name, "exact"), server_for(FAMILY.name, "exact,+fixes")) as (
-            plain,
-            fixed,
-        ):
+        fixed = live(FAMILY.name, "exact,+fixes")
+        with server_for(FAMILY.name, "exact") as plain:
             good = answers.request(FAMILY, [IMAGE])
             expected = ask(plain, good)
             self.check_reports(plain)

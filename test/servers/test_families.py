@@ -18,6 +18,8 @@ from support.servers import (
     ask_all,
     flush,
     requests_for,
+    retire,
+    right_answers_for,
     server_for,
     stock_answers_for,
     stock_for,
@@ -28,28 +30,28 @@ MAIN_FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v")
 
 class TestServers(ServerTestCase):
     @parameterized.expand(FAMILIES)
-    def test_on(self, family):
+    def test_family(self, family):
+        self.addCleanup(retire, family)
         expected = stock_answers_for(family)
-        with server_for(family, "on") as server:
+        with server_for(family, "on,-fixes") as server:  # `test_makers.py` has the fixes
             self.assert_agree(ask_all(server, family), expected, "on")
             self.assert_used(server, family, "on")
         mirrored = encode_image(ImageOps.mirror(picture(320, 240, seed=1)))
         moved = ask(stock_for(family), answers.request(FAMILIES[family], [mirrored]))
         self.assertGreater(answers.largest_difference(moved, expected["image"]), ROUNDING)
-
-    @parameterized.expand(MAIN_FAMILIES)
-    def test_exact(self, family):
-        self.check_exact(family)
+        if family in MAIN_FAMILIES:
+            self.check_exact(family)
 
     @parameterized.expand([family for family in FAMILIES if family not in MAIN_FAMILIES])
     @pytest.mark.rare
     def test_exact_on_their_siblings(self, family):
+        self.addCleanup(retire, family)
         self.check_exact(family)
 
     @pytest.mark.rare
     def test_the_gpu_patches_let_a_strict_server_start_on_a_cpu(self):
         with server_for(family := "qwen3_vl", "on,+triton,+tower_graph,strict") as server:
-            self.assert_agree(ask_all(server, family), stock_answers_for(family), server.setting)
+            self.assert_agree(ask_all(server, family), right_answers_for(family), server.setting)
             self.assertEqual(server.log().count("the tower is not on a GPU"), 1)
             self.assertIn("qwen3_vl_norm", set().union(*server.patches("using").values()))
             self.assertNotRegex(server.log(), "patched .*tower_graph.*the scheduler")

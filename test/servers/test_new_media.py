@@ -16,8 +16,9 @@ from support.servers import (
     ask_all,
     booted,
     requests_for,
+    retire,
+    right_answers_for,
     server_for,
-    stock_answers_for,
     stock_for,
     users_of,
 )
@@ -56,20 +57,23 @@ class TestNewMedia(ServerTestCase):
 
     @parameterized.expand(
         [
+            ("tensor_parallel", FAMILY, 2, 1, "--tp-size", "2"),
             ("data_parallel_encoder", FAMILY, 2, 1, "--tp-size", "2", "--mm-enable-dp-encoder"),
             ("replicas_and_workers", "qwen2_vl", 1, 2, "--dp-size", "2", "--tokenizer-worker-num", "2"),
         ]
     )
     @pytest.mark.rare
     def test_deployments(self, _, family, ranks, replicas, *flags):
+        self.addCleanup(retire, family)
         command = STOCK if replicas > 1 else None  # tokenizer workers cannot start from a forked server
         with server_for(family, "on,strict", *flags, env=NO_CACHE, command=command) as server:
+            server.wait(600, times=replicas)  # each worker sends a warm-up image
             before = sum(server.tower_passes().values())
             ask(server, requests_for(family)["video"])
             self.assertAlmostEqual(sum(server.tower_passes().values()) - before, ranks)
             for _ in range(replicas):  # which take turns
                 server.post("/flush_cache?timeout=60").raise_for_status()
-                self.assert_agree(ask_all(server, family), stock_answers_for(family), "on")
+                self.assert_agree(ask_all(server, family), right_answers_for(family), "on")
                 ask(server, requests_for(family)["video"])
             self.assertEqual(users_of(server, "frame_slices"), 2)
             self.assertGreaterEqual(users_of(server, "byte_pixels"), 3)
@@ -89,7 +93,7 @@ class TestNewMedia(ServerTestCase):
             return replies
 
         video = video | {"sampling_params": video["sampling_params"] | {"max_new_tokens": 1}}
-        with server_for(FAMILY, "on", env=NO_CACHE) as ours:
+        with server_for(FAMILY, "on,-fixes", env=NO_CACHE) as ours:
             for found, expected in zip(talk(ours), talk(stock_for(FAMILY)), strict=True):
                 self.assert_near(found, expected)
             self.assertEqual((users_of(ours, "frame_slices"), users_of(ours, "byte_pixels")), (1, 2))
@@ -97,7 +101,7 @@ class TestNewMedia(ServerTestCase):
     @pytest.mark.rare
     def test_a_scheduler_without_the_patch_gets_no_bytes(self):
         with server_for(FAMILY, "on,+byte_pixels", prelude=STOCK_SCHEDULER) as server:
-            self.assert_agree(ask_all(server, FAMILY), stock_answers_for(FAMILY), "on")
+            self.assert_agree(ask_all(server, FAMILY), right_answers_for(FAMILY), "on")
             self.assertEqual(users_of(server, "byte_pixels"), 0)
             self.assertIn("byte_pixels is not used: a scheduler lacks it", server.log())
 
@@ -131,7 +135,7 @@ class TestNewMedia(ServerTestCase):
                 first.result().raise_for_status()
                 # The second token is the decode server's, from the KV cache that it was sent.
                 del reply["meta_info"]["output_token_ids_logprobs"][0]
-                self.assert_near(answers.logprobs(reply), stock_answers_for(FAMILY)[name][1:])
+                self.assert_near(answers.logprobs(reply), right_answers_for(FAMILY)[name][1:])
                 items = len(body["image_data"] or body["video_data"])
                 self.assertAlmostEqual(sum(prefill.tower_passes().values()) - before, items)
             self.assertEqual((users_of(prefill, "frame_slices"), users_of(prefill, "byte_pixels")), (1, 2))

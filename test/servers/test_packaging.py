@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sglang_vl_fastpath.commands.bench.workloads import chat
 from support import run_python
-from support.servers import ServerTestCase, ask_all, server_for, stock_answers_for
+from support.servers import ServerTestCase, ask_all, right_answers_for, server_for
 from support.verify import EVERYTHING, assert_every_patch_is_checked
 
 ROOT = Path(__file__).parents[2]
@@ -109,7 +109,7 @@ class TestPackaging(ServerTestCase):
             [*python, self.venv / "bin/sglang-vl-fastpath", "verify"], env=env, capture_output=True, text=True
         )
         assert_every_patch_is_checked(self, verify)
-        self.assert_agree(ask_all(server.wait(600), FAMILY), stock_answers_for(FAMILY), "on")
+        self.assert_agree(ask_all(server.wait(600), FAMILY), right_answers_for(FAMILY), "on")
         self.assert_used(server, FAMILY, "on")
         self.check_bench(python, server)
         server.stop()

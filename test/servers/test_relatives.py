@@ -21,7 +21,7 @@ class TestRelatives(ServerTestCase):
     @parameterized.expand([("glm46v", "glm4v"), ("glm4v_moe", "glm4v"), ("glm_ocr", "glm_ocr")])
     def test_it_starts_under_strict_and_agrees(self, family, tower):
         chunks = ("--chunked-prefill-size", "128")
-        with booted(*(server_for(family, side, *chunks) for side in ("off", "on,+fixes,strict"))) as (
+        with booted(*(server_for(family, side, *chunks) for side in ("off", "on,strict"))) as (
             stock,
             ours,
         ):

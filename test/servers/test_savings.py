@@ -28,6 +28,18 @@ DOCS = Path(__file__).parents[2] / "docs"
 # An H100's defaults, and a cache whose MiB are real ones
 AS_ON_AN_H100 = {"SGLANG_VLM_CACHE_SIZE_MB": "0", "FASTPATH_PROBE_CACHE_SCALE": "1"}
 FLAGS = ("--enable-metrics", "--chunked-prefill-size", "8192")
+# Another plugin's tower, which costs the tower's patches and is not sliced
+OTHER_TOWER = """
+from sglang.srt.models import qwen3_vl
+Tower = qwen3_vl.Qwen3VLMoeVisionModel
+build = Tower.__init__
+
+def as_another(self, *args, **kwargs):
+    build(self, *args, **kwargs)
+    self.__class__ = type("Other", (Tower,), {"forward": Tower.forward})
+
+Tower.__init__ = as_another
+"""
 AGENT = workloads.generated("agent_window", 0, 1)
 
 
@@ -110,9 +122,11 @@ class TestSavings(ServerTestCase):
         self.assertEqual(results.agreement[0]["same tokens"], "48 of 48")
 
     def test_evictions_faults_the_dashboard_and_servers_that_lack_something(self):
-        ours = server_for("qwen3_vl", "on", *FLAGS, env={"SGLANG_VL_FASTPATH_CACHE_MB": "8"})
+        ours = server_for(
+            "qwen3_vl", "on,-qwen3_video_size", *FLAGS, env={"SGLANG_VL_FASTPATH_CACHE_MB": "8"}
+        )
         stock = server_for("qwen3_vl", "off", *FLAGS, "--api-key", "secret")
-        damaged = server_for("qwen3_vl", "on", "--enable-metrics", env={"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"})
+        damaged = server_for("qwen3_vl", "on", "--enable-metrics", prelude=OTHER_TOWER)
         with booted(ours, stock, damaged):
             self.assertRegex(advise(stock.url)[1], "wants an API key")
             with mock.patch.dict(os.environ, OPENAI_API_KEY="secret"):
@@ -156,6 +170,6 @@ class TestSavings(ServerTestCase):
 
         self.assertEqual(firing("stock"), [True, False, False])
         self.assertEqual(firing("damaged"), [False, True, False])
-        ask(damaged, requests_for("qwen3_vl")["video"])  # which ViT graph mode keeps from being sliced
+        ask(damaged, requests_for("qwen3_vl")["video"])
         wait_for(lambda: firing("damaged") == [False, True, True])
         self.assertEqual(firing("canary"), [False] * 3)

@@ -9,10 +9,11 @@ from support.servers import (
     ask,
     ask_all,
     flush,
+    images_only,
     passes_during,
     requests_for,
+    right_answers_for,
     server_for,
-    stock_answers_for,
     users_of,
 )
 
@@ -44,7 +45,7 @@ class TestTwoRanks(ServerTestCase):
             self.assertEqual([round(one, 5) for one in passes], [1, 1])
             flush(server)
             found = ask_all(server, FAMILY)
-            for stock in (self.answers, stock_answers_for(FAMILY)):
+            for stock in (images_only(self.answers, FAMILY), right_answers_for(FAMILY)):
                 self.assert_agree(found, stock, "on")
             towers = [names for names in server.patches("using").values() if "qwen3_vl_layout" in names]
             expected = {"qwen3_vl_layout", "qwen3_vl_norm", "encode_once", "decode_mrope"}

@@ -26,6 +26,7 @@ from support.servers import (
     expected_patches,
     flush,
     requests_for,
+    right_answers_for,
     server_for,
     stock_answers_for,
 )
@@ -70,7 +71,7 @@ class TestWaysToStart(ServerTestCase):
         with booted(*(server_for(FAMILY, setting, command=SERVE) for setting in (None, "on"))) as (stock, on):
             self.assertEqual(ask_all(stock, FAMILY), stock_answers_for(FAMILY))
             self.assertNotIn("sglang_vl_fastpath[", stock.log())
-            self.assert_agree(ask_all(on, FAMILY), stock_answers_for(FAMILY), "on")
+            self.assert_agree(ask_all(on, FAMILY), right_answers_for(FAMILY), "on")
             self.assert_used(on, FAMILY, "on")
 
     def test_a_script_with_data_parallelism_and_two_tokenizer_workers(self):
@@ -122,7 +123,7 @@ class TestWaysToStart(ServerTestCase):
         self.assertRegex(done.stdout, "CHECKED .*(grid|data) must be a tensor")
         replies = json.loads(done.stdout.partition("REPLIES")[2].splitlines()[0])
         self.assert_agree(
-            {k: answers.logprobs(v) for k, v in replies.items()}, stock_answers_for(FAMILY), "on"
+            {k: answers.logprobs(v) for k, v in replies.items()}, right_answers_for(FAMILY), "on"
         )
         for name in set().union(*expected_patches(FAMILY)):
             self.assertIn(f"using {name}\n", done.stderr)
@@ -130,7 +131,7 @@ class TestWaysToStart(ServerTestCase):
     def test_encoder_only(self):
         server = server_for(
             FAMILY,
-            "on,+fixes,strict",
+            "on,strict",
             "--encoder-only",
             "--tp-size",
             "2",

@@ -21,6 +21,7 @@ SMALL_CHUNKS = ("--chunked-prefill-size", "256")
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 NO_CACHE = TWO_CORES | {"SGLANG_VLM_CACHE_SIZE_MB": "0"}
 LIVE = contextlib.ExitStack()  # the servers that stay up until the run ends
+_live = {}
 SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 
 
@@ -109,16 +110,23 @@ def expected_patches(family, setting="on"):
     }
 
 
-@functools.cache
-def _live_stock(family):
-    return LIVE.enter_context(server_for(family, None))
+def live(family, setting):
+    """One server for all the tests that ask for it, with empty caches."""
+    if (family, setting) not in _live:
+        _live[family, setting] = LIVE.enter_context(server_for(family, setting))
+    flush(_live[family, setting])
+    return _live[family, setting]
+
+
+def retire(family):
+    """A server takes over a gigabyte, so only those of the families that most tests use stay up."""
+    for key in [key for key in _live if key[0] == family not in ("qwen2_5_vl", "qwen3_vl")]:
+        _live.pop(key).stop()
 
 
 def stock_for(family):
-    """One server for the whole run, with empty caches. The package is installed, and must do nothing."""
-    stock = _live_stock(family)
-    flush(stock)
-    return stock
+    """The package is installed, and must do nothing."""
+    return live(family, None)
 
 
 @functools.cache
@@ -127,6 +135,20 @@ def stock_answers_for(family):
     found = ask_all(stock, family)
     assert "sglang_vl_fastpath[" not in stock.log()
     return found
+
+
+@functools.cache
+def right_answers_for(family):
+    """What the default must give: stock's for images, and for videos stock's arithmetic on the fixed frames.
+
+    `test_makers.py` shows that those are right.
+    """
+    fixed = ask_all(live(family, "exact,+fixes"), family)
+    return fixed | images_only(stock_answers_for(family), family)
+
+
+def images_only(found, family):
+    return {name: one for name, one in found.items() if not requests_for(family)[name]["video_data"]}
 
 
 class ServerTestCase(TestCase):

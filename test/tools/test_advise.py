@@ -30,46 +30,46 @@ for setting, flags, env in json.load(sys.stdin):
 """
 CASES = {
     "h100": [
-        ("qwen3_vl", "on", "--port 30001 --log-level warning --api-key secret", {}, [INTERVAL, FIXES]),
+        ("qwen3_vl", "on,-fixes", "--port 30001 --log-level warning --api-key secret", {}, [INTERVAL, FIXES]),
         (
             "qwen3_vl",
-            "on,+fixes",
+            "on",
             f"{INTERVAL} --mm-feature-transport cpu",
             {"SGLANG_VLM_CACHE_SIZE_MB": "9"},
             [],
         ),
-        ("glm4v", "on,+fixes", "--tp-size 2 --attn-dp-size 2", {}, []),
-        ("qwen3_vl_moe", "on,+fixes", INTERVAL, {}, []),
+        ("glm4v", "on", "--tp-size 2 --attn-dp-size 2", {}, []),
+        ("qwen3_vl_moe", "on", INTERVAL, {}, []),
         (
             "qwen3_vl",
-            "on,+fixes",
+            "on",
             f"{INTERVAL} --mm-preprocess-cache-size-mb 64",
             {},
             ["--mm-preprocess-cache-size-mb 0"],
         ),
         (
             "qwen3_vl",
-            "on,+fixes",
+            "on",
             INTERVAL,
             {"SGLANG_VLM_CACHE_SIZE_MB": "100"},
             ["--mm-feature-transport cuda_ipc"],
         ),
-        ("qwen2_5_vl", "on,+fixes", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, NO_GRAPH]),
-        ("glm4v", "on,+fixes,strict", "", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [NO_GRAPH]),
-        ("glm4v", "on,+fixes,-deep_grey", f"--tp-size 2 {DP}", {}, []),
+        ("qwen2_5_vl", "on", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, NO_GRAPH]),
+        ("glm4v", "on,strict", "", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [NO_GRAPH]),
+        ("glm4v", "on,-deep_grey", f"--tp-size 2 {DP}", {}, []),
         ("glm4v", "off", "", {}, []),
-        ("qwen2_vl", "on,+fixes", "--tp-size 2", {}, []),
+        ("qwen2_vl", "on", "--tp-size 2", {}, []),
         (
             "qwen3_vl",
-            "on,+fixes",
+            "on",
             f"{INTERVAL} --enable-token-space-processor",
             {},
             ["Drop --enable-token-space-processor"],
         ),
     ],
-    "l40s": [("qwen3_vl", "on,+fixes", "", {}, [FA3]), ("qwen3_vl", "on,+fixes", FA3, {}, [])],
-    "b200": [("qwen3_vl", "on,+fixes", "", {}, [])],
-    "rocm": [("qwen3_vl", "on,+fixes", "", {}, [])],
+    "l40s": [("qwen3_vl", "on", "", {}, [FA3]), ("qwen3_vl", "on", FA3, {}, [])],
+    "b200": [("qwen3_vl", "on", "", {}, [])],
+    "rocm": [("qwen3_vl", "on", "", {}, [])],
 }
 
 
@@ -83,15 +83,9 @@ def changes(output):
 
 
 class TestAdvise(unittest.TestCase):
-    def test_h100(self):
-        self.check("h100")
-
-    @parameterized.expand([card for card in CASES if card != "h100"])
+    @parameterized.expand(CASES)
     @pytest.mark.rare
-    def test_another_card(self, card):
-        self.check(card)
-
-    def check(self, card):
+    def test_card(self, card):
         runs = [
             (setting, [model(family), *flags.split()], env) for family, setting, flags, env, _ in CASES[card]
         ]
@@ -115,8 +109,10 @@ class TestAdvise(unittest.TestCase):
             self.assertEqual(found, expected)
 
     def test_the_command_without_a_gpu(self):
-        done = run_python("-m", "sglang_vl_fastpath", "advise", "--model-path", model("qwen2_5_vl"))
+        done = run_python(
+            "-m", "sglang_vl_fastpath", "advise", "--model-path", model("qwen2_5_vl"), setting="exact"
+        )
         self.assertEqual((done.returncode, changes(done.stdout)), (0, [FIXES]), done.stderr[-3000:])
-        self.assertRegex(done.stdout, "Reason: .*video_time(?s:.*)Price:(?s:.*)Evidence:(?s:.*)Check:")
+        self.assertRegex(done.stdout, "Reason: (?s:.*)video_time(?s:.*)Price:(?s:.*)Evidence:(?s:.*)Check:")
         self.assertNotIn("qwen3_video_size", done.stdout)
         self.assertIn("at least --model-path", run_python("-m", "sglang_vl_fastpath", "advise").stderr)

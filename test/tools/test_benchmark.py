@@ -32,6 +32,7 @@ from sglang_vl_fastpath.commands.bench import (
     workloads,
 )
 from sglang_vl_fastpath.commands.bench.results import Results, Row
+from sglang_vl_fastpath.testing import probe
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import Server
 from support import run_python
@@ -243,6 +244,9 @@ class PretendHandler(BaseHTTPRequestHandler):
         kept |= items
         if any("image/bmp" in item for item in items):
             return self.send_error(400, "too thin")
+        if self.server.fixes is not None and any("image/gif" in item for item in items):
+            self.server.fixes.append(probe.FIX_MARK.format("clear_background") * (not cached))
+            cached = 99
         if not request.get("stream"):
             step = {"token": "a", "top_logprobs": [{"logprob": -cached}]}
             return self.reply(json.dumps({"choices": [{"logprobs": {"content": [step]}}]}))
@@ -265,14 +269,16 @@ class PretendHandler(BaseHTTPRequestHandler):
 class PretendServer(Server):
     def start(self):
         http = self._cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), PretendHandler))
-        http.kept = set()
+        http.kept, self._fixes = set(), []
+        http.fixes = None if self.setting == "off" else self._fixes
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         self._cleanup.callback(http.shutdown)
         self.url, self.process = f"http://127.0.0.1:{http.server_port}", SimpleNamespace(pid=os.getpid())
         return self
 
     def log(self):
-        return "ready to roll\n" + "sglang_vl_fastpath[pid 1] INFO: patched all" * (self.setting != "off")
+        summary = "sglang_vl_fastpath[pid 1] INFO: patched all" * (self.setting != "off")
+        return "\n".join(["ready to roll", summary, *self._fixes])
 
 
 class TestRounds(unittest.TestCase):
@@ -326,6 +332,17 @@ class TestRounds(unittest.TestCase):
         self.assertIn("Skipped a.bmp: stock refused it", results.notes[0])
         compared = {entry["workload"]: entry["same tokens"] for entry in results.agreement}
         self.assertEqual(compared, {"folder images": "3 of 3", "folder videos": "1 of 1"})
+
+    def test_where_a_fix_acted_it_is_named_and_no_disagreement(self):
+        """The second GIF is a copy, which the cache serves without the fix's acting again."""
+        own = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        for name in ("a.gif", "b.gif", "c.png"):
+            picture(32, 32).save(own / name)
+        comparison, results = self.comparing(folder.from_folder(own)[0])
+        comparison.run(results)
+        self.assertRegex(results.notes[0], r"2 of 3 compared requests \(clear_background\)")
+        [entry] = results.agreement
+        self.assertEqual((entry["same tokens"], entry["largest logprob difference"]), ("1 of 1", 0))
 
     def test_a_request_rate_and_gpu_memory(self):
         with_labels_for_media(self)
@@ -435,7 +452,13 @@ class TestCommands(unittest.TestCase):
 
     def test_the_documented_commands_chain(self):
         page = (TOOLS.parent / "docs/benchmarks.md").read_text()
-        lines = page.partition("```bash\n")[2].partition("```")[0].replace("\\\n", "").splitlines()
+        lines = (
+            page.partition("own traffic\n")[2]
+            .partition("```bash\n")[2]
+            .partition("```")[0]
+            .replace("\\\n", "")
+            .splitlines()
+        )
         written = set()
         for words in (shlex.split(line)[2:] for line in lines if line.startswith("sglang-vl-fastpath bench")):
             args = main.parse_arguments(words)
@@ -475,6 +498,7 @@ class TestCommands(unittest.TestCase):
         )
         self.assertIn("The baseline is 'plain torch'", done.stdout, done.stderr)
 
+    @pytest.mark.rare
     def test_serve_on_a_folder_and_a_replay(self):
         (self.folder / "Photo 1.JPG").write_bytes(encode_image(picture(320, 240)))
         (self.folder / "clip.mp4").write_bytes(mp4_clip(128, 96, 60))

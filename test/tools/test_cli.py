@@ -82,7 +82,7 @@ class TestStatus(unittest.TestCase):
             ("on", ["--strict", "--json"], 1, "glm_mrope would be skipped"),
             ("on,-glm_mrope", ["--strict"], 0, "^$"),
             ("on", ["--strict", "--require", "qwen_mrope,media_cache"], 0, "^$"),
-            ("on", ["--require", "qwen_mrope,video_time"], 1, "video_time would be off"),
+            ("on,-fixes", ["--require", "qwen_mrope,video_time"], 1, "video_time would be off"),
             ("on,-qwen_media", ["--require", "media_cache"], 0, "^$"),
             ("on,-qwen_media", ["--require", "disconnects"], 1, "not for Qwen2-VL.*needs qwen_media"),
             ("on", ["--require", "qwen"], 2, "no patch is named 'qwen'"),

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import os
 import signal
 import subprocess
 import sys
@@ -76,18 +77,30 @@ class TestBeforeABoot(DemoTestCase):
         )
         self.assertEqual(text, "")
 
+    def test_links_to_folders_are_followed_once(self):
+        self.write({"a/one.jpg": encode_image(picture(8, 8)), "b/two.jpg": encode_image(picture(8, 8))})
+        Path("a/more").symlink_to("../b")
+        Path("b/back").symlink_to("../a")
+        self.assertEqual(list(map(str, folder.files_below(Path("a")))), ["a/more/two.jpg", "a/one.jpg"])
+
+    def test_a_file_that_would_fill_the_memory(self):
+        self.write({"a.mp4": mp4_clip(64, 48, 4)})
+        os.truncate("a.mp4", psutil.virtual_memory().total // 4)
+        self.assertRegex(printed(own_files.usable, [Path("a.mp4")])[1], "^Skipped a.mp4: .*too much")
+
     def test_each_unusable_file_gets_one_line_and_no_server_starts(self):
         photo = encode_image(picture(64, 48))
         self.write({"cut.jpg": photo[:-200], "empty.png": b"", "notes.txt": b"hello", "cut.mp4": b"nothing"})
         Path("empty").mkdir()
         causes = {
             "empty": "the folder has no files",
-            "gone.jpg": "there is no such file",
+            "gone.jpg": "No such file",
             "cut.jpg": "truncated",
             "empty.png": "damaged",
             "notes.txt": "no image",
             "cut.mp4": "Invalid data",
             "/dev/null": "not a regular file",
+            "x" * 300: "name too long",
         }
         code, text = printed(demo.run, demo.parse_arguments(list(causes)))
         self.assertEqual(code, 1)
@@ -141,18 +154,17 @@ class TestRuns(DemoTestCase):
             "4096",
             "--chunked-prefill-size",
             "256",
-            "--setting",
-            "on,+clear_background",
         ]
         out = self.output(*files, "gone.mp4", *flags, "trip")
         skipped, page, clip, photo, _ = out.split("\n\n")
-        self.assertRegex(skipped, r"\ASkipped gone.mp4: .*\nSkipped big.jpg: .*4096.*\Z")
+        self.assertRegex(skipped, r"\ASkipped gone.mp4: .*\nSkipped big.jpg: .*too long.*\Z")
         self.assertRegex(page, r"\Aa page.png: image, 256x256, \d+ kB(?s:.*)acted: clear_background\.")
         self.assertRegex(clip, r"\Atrip/clip.mp4: video, 320x240, 4.0 s, \d+ kB")
         self.assertRegex(photo, r"Prompt tokens +335 +335\n +Tower passes +1 +1\n")
+        self.assertRegex(clip, r"The answers (agree|differ)(?s:.*)acted: qwen3_video_size\.")
+        self.assertRegex(photo, r"The answers agree: 16 of 16 tokens .*e-0\d\.\Z")
         for block in (clip, photo):
             self.assertRegex(block, r"first question( +\d+\.\d+ s){2}\n.*second question( +\d+\.\d+ s){2}\n")
-            self.assertRegex(block, r"The answers agree: 16 of 16 tokens .*e-0\d\.\Z")
 
     @pytest.mark.rare
     def test_a_users_model_shows_its_answers_and_a_stopped_server_starts_again(self):

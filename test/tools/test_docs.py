@@ -20,7 +20,7 @@ class TestDocs(unittest.TestCase):
             self.assertEqual(page.read_text(), figures.page(page), "run tools/figures.py")
 
     def test_links_lead_somewhere(self):
-        pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
         found = [(page, *link) for page in pages for link in re.findall(LINK, page.read_text())]
         self.assertTrue(found)
         for page, name, anchor in found:

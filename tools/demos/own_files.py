@@ -2,25 +2,23 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
+import requests
 from tabulate import tabulate
 
 from demos.servers import name, say
 from sglang_vl_fastpath.commands.bench import agreement, client, folder, workloads
 from sglang_vl_fastpath.commands.bench.folder import MediaFile
-from sglang_vl_fastpath.commands.remote import Figures
-from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
-from sglang_vl_fastpath.testing.server import Server
+from sglang_vl_fastpath.testing.server import Server, ServerError
 
-FLAGS = ("--enable-metrics",)  # which count the fixes that act
 QUESTIONS = ("Describe this.", "Which colours are there?")
 _READABLE_ANSWER = 64  # tokens
-_FIXES = [patch.name for patch in PATCHES if patch.kind == "fix"]
 
 
 class Talk(NamedTuple):
@@ -35,7 +33,7 @@ def usable(paths: Sequence[Path]) -> list[MediaFile]:
     """The images and videos among `paths` and below them. Each other file gets a line with the cause."""
     files: list[Path] = []
     for path in paths:
-        found = list(folder.files_below(path)) if path.is_dir() else [path]
+        found = folder.files_below(path) if os.path.isdir(path) else [path]
         if not found:
             _skip(path, "the folder has no files")
         files += found
@@ -57,10 +55,19 @@ def show(files: Sequence[MediaFile], servers: Iterator[Server], with_answers: bo
             ours[file] = outcome
         else:
             _skip(file.path, outcome)
-    if ours:
-        for file, stock in _talks(next(servers), list(ours), tokens):
-            print("", *describe(file, stock, ours[file], with_answers), sep="\n", flush=True)
+    waiting = dict(ours)
+    try:
+        for file, stock in _talks(next(servers), list(ours), tokens) if ours else ():
+            _print(file, stock, waiting.pop(file), with_answers)
+    except ServerError as error:
+        say(str(error))
+        for file, talk in waiting.items():
+            _print(file, "stock SGLang did not start", talk, with_answers)
     return len(ours)
+
+
+def _print(file: MediaFile, stock: Talk | str, ours: Talk, with_answers: bool) -> None:
+    print("", *describe(file, stock, ours, with_answers), sep="\n", flush=True)
 
 
 def _skip(path: Path, cause: str) -> None:
@@ -77,7 +84,7 @@ def _talks(server: Server, files: Sequence[MediaFile], tokens: int) -> Iterator[
             yield file, _talk(server, file.url(), tokens)
         except client.Refused as refusal:
             yield file, f"{name(server)} refused it ({refusal})"
-        except (aiohttp.ClientError, TimeoutError):
+        except (aiohttp.ClientError, requests.RequestException, TimeoutError):
             say(str(server.error(f"{name(server)} stopped answering")))
             yield file, f"{name(server)} stopped answering"
             if number < len(files):
@@ -98,17 +105,11 @@ def _warm_up(server: Server, kinds: set[str]) -> None:
             client.logprobs(server, workloads.chat(QUESTIONS[0], samples[kind]))
 
 
-def _fast_calls(server: Server) -> dict[str, float]:
-    return Figures(server.get("/metrics").text).by("fast_calls_total", "patch")
-
-
 def _talk(server: Server, url: str, tokens: int) -> Talk:
     client.flush_caches(server)  # a copy of an earlier file is a new one too
-    passes, before = client.tower_passes(server), _fast_calls(server)
+    passes, before = client.tower_passes(server), server.fixes()
     replies = [asyncio.run(client.streamed(server, workloads.chat(text, url), tokens)) for text in QUESTIONS]
-    after = _fast_calls(server)
-    fixes = [fix for fix in _FIXES if after.get(fix, 0) > before.get(fix, 0)]
-    return Talk(replies, client.tower_passes(server) - passes, fixes)
+    return Talk(replies, client.tower_passes(server) - passes, sorted(server.fixes() - before))
 
 
 def describe(file: MediaFile, stock: Talk | str, ours: Talk, with_answers: bool) -> list[str]:
@@ -125,7 +126,7 @@ def describe(file: MediaFile, stock: Talk | str, ours: Talk, with_answers: bool)
     lines = tabulate(rows, ["", *sides], "plain", colalign=aligned, disable_numparse=True).splitlines()
     lines.append(_verdict(stock, ours) if isinstance(stock, Talk) else f"Nothing is compared: {stock}.")
     if ours.fixes:
-        lines.append(f"Fixes that acted: {', '.join(ours.fixes)}. They change what the model sees.")
+        lines.append(f"Fixes that acted: {', '.join(ours.fixes)}. They correct what the model sees.")
     if with_answers:
         for number, question in enumerate(QUESTIONS):
             lines.append(question)

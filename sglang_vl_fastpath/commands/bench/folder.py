@@ -1,15 +1,18 @@
 """A user's own images and videos, which are checked before any server boots."""
 
 import mimetypes
-from collections.abc import Iterator
+import os
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from PIL import Image, UnidentifiedImageError
 
 from sglang_vl_fastpath.commands.bench.workloads import Workload, chat
 from sglang_vl_fastpath.testing.samples import data_url
 
+_COPIES = 10  # of a file, in base64 and in JSON, between the client and the server
 # Python's own table lacks these, or takes them for something else.
 _VIDEO_TYPES = {
     ".3gp": "video/3gpp",
@@ -39,20 +42,26 @@ class MediaFile(NamedTuple):
         return data_url(self.path.read_bytes(), self.media_type)
 
 
-def files_below(folder: Path) -> Iterator[Path]:
-    """All but the hidden ones."""
-    for file in sorted(folder.rglob("*")):
-        if not file.is_dir() and not any(part.startswith(".") for part in file.relative_to(folder).parts):
-            yield file
+def files_below(folder: Path) -> list[Path]:
+    """All but the hidden ones. A folder that cannot be listed is among them, so that `examine` names it."""
+    found, seen, errors = list[Path](), set[str](), list[OSError]()
+    for parent, folders, files in os.walk(folder, onerror=errors.append, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in seen  # links can go round in a circle
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        found += [Path(parent, name) for name in files if is_new and not name.startswith(".")]
+    return sorted(found + [Path(error.filename) for error in errors])
 
 
 def examine(file: Path) -> MediaFile:
-    """Raises ValueError with the cause, if this is no image or video that can be decoded."""
-    if not file.is_file():  # reading a pipe could wait for ever
-        raise ValueError("it is not a regular file" if file.exists() else "there is no such file")
+    """Raises ValueError with the cause, if this is no image or video that can be decoded and sent."""
     named = _VIDEO_TYPES.get(file.suffix.lower()) or mimetypes.guess_type(file.name)[0] or ""
     try:
-        return _video(file, named) if named.startswith("video/") else _image(file)
+        if file.is_dir():
+            os.listdir(file)
+        if not stat.S_ISREG(file.stat().st_mode):  # reading a pipe could wait for ever
+            raise ValueError("not a regular file")
+        media = _video(file, named) if named.startswith("video/") else _image(file)
     except UnidentifiedImageError:
         if named.startswith("image/"):
             raise ValueError("it is damaged, or in a format that Pillow does not read") from None
@@ -60,6 +69,9 @@ def examine(file: Path) -> MediaFile:
     except Exception as error:  # each decoder has errors of its own
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise ValueError(f"it cannot be read ({cause})") from None
+    if _COPIES * media.size > psutil.virtual_memory().available:
+        raise ValueError(f"its {media.size >> 20:,} MiB are too much to send in one request with this memory")
+    return media
 
 
 def _image(file: Path) -> MediaFile:

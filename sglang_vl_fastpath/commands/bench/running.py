@@ -1,6 +1,9 @@
 """A side whose server is up already. All that is known of it comes over HTTP."""
 
+from collections import Counter
+
 from sglang_vl_fastpath.commands.remote import Remote, RemoteError, ranks_of
+from sglang_vl_fastpath.patches import PATCHES
 
 
 class RunningServer(Remote):
@@ -15,9 +18,14 @@ class RunningServer(Remote):
             self.note = f"{self.url} runs sglang_vl_fastpath {info['version']} under {info['mode']}."
             self._has_figures = True
         except RemoteError as lack:
-            self.note = f"Tower passes are not seen at {str(lack).partition('. ')[0]}."
+            self.note = f"Tower passes and fixes are not seen at {str(lack).partition('. ')[0]}."
             self._has_figures = False
 
     def passes(self) -> float | None:
         """So far, of all its clients."""
         return self.figures().total("tower_passes_total") / self._ranks if self._has_figures else None
+
+    def fixes(self) -> Counter[str]:
+        """How often each has acted so far, for all its clients."""
+        calls = self.figures().by("fast_calls_total", "patch") if self._has_figures else {}
+        return Counter({one.name: int(calls.get(one.name, 0)) for one in PATCHES if one.kind == "fix"})

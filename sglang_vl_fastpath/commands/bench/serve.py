@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 
 from sglang_vl_fastpath.commands.bench import agreement, client, memory
+from sglang_vl_fastpath.commands.bench.corrected import Corrected
 from sglang_vl_fastpath.commands.bench.results import Results, Row
 from sglang_vl_fastpath.commands.bench.running import RunningServer
 from sglang_vl_fastpath.commands.bench.sides import Side
@@ -40,6 +41,7 @@ class Comparison:
     _rows: dict[tuple[str, str, str], Row] = field(default_factory=dict)
     _window: float = 0  # for which text clients arrive: as long as the baseline's first long video took
     _answers: dict[tuple[str, str], dict[str, agreement.Answer]] = field(default_factory=dict)
+    _fixes: dict[tuple[str, str], dict[str, set[str]]] = field(default_factory=dict)  # as `_answers`
     _had_a_long_video: set[client.Server] = field(default_factory=set)
     _used: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
@@ -118,8 +120,10 @@ class Comparison:
             requests = dict(workload.files) or {
                 f"turn {n}": one for n, one in enumerate(workload.requests(-1), 1)
             }
+        corrected = Corrected(server)
         client.start_round(server, workload, -1, self.concurrency)
-        start, answers = time.perf_counter(), {}
+        corrected.after(workload.earlier_turns(-1))
+        start, answers, fixes = time.perf_counter(), {}, {}
         for name, messages in requests.items():
             try:
                 answers[name] = client.logprobs(server, messages)
@@ -128,18 +132,29 @@ class Comparison:
                     raise server.error(f"{side} refused {name or 'a request'} ({refusal})") from None
                 del workload.files[name]
                 self._note(f"Skipped {name}: {side} refused it ({refusal}).")
+            fixes[name] = corrected.after([messages])
         if workload.with_text_clients or workload.name == "long_video":
             self._window = self._window or time.perf_counter() - start
         client.flush_caches(server)
         if is_first:
-            self._answers[workload.name, side] = answers
+            self._answers[workload.name, side], self._fixes[workload.name, side] = answers, fixes
             if side == self.sides[1].name and answers:
                 self._compare(workload)
 
     def _compare(self, workload: Workload) -> None:
-        figures, differing = agreement.compare(
-            *(self._answers[workload.name, s.name] for s in self.sides[:2])
-        )
+        first, second = ((workload.name, side.name) for side in self.sides[:2])
+        answers = self._answers[second]
+        on_one_side = {name: self._fixes[first][name] ^ self._fixes[second][name] for name in answers}
+        alike = {name: answer for name, answer in answers.items() if not on_one_side[name]}
+        if acted := sorted(set[str]().union(*on_one_side.values())):
+            self._note(
+                f"In {workload.name}, fixes changed what the model sees in {len(answers) - len(alike)} of "
+                f"{len(answers)} compared requests ({', '.join(acted)}), so their answers are left out of "
+                "the agreement. With -fixes in the setting, both sides get the same inputs."
+            )
+        if not alike:
+            return
+        figures, differing = agreement.compare(self._answers[first], alike)
         self._results.agreement.append({"model": self.name, "workload": workload.name, **figures})
         if any(differing):
             self._note(f"The two sides chose different tokens for {', '.join(differing)}.")

@@ -52,7 +52,7 @@ def _hollow_tower(family: str, clock: _Clock) -> Any:
     sizes: dict[str, Any] = {"intermediate_size": 64, "out_hidden_size": 64}
     if family == "qwen2_vl":
         sizes = {"mlp_ratio": 1, "hidden_size": 64}
-    with parts.setting("on,+triton"):
+    with parts.setting("on,-fixes,+triton"):
         tower = parts.build_tower(family, **FAMILIES[family].real_vision | sizes)
     for block in tower.blocks:
         clock.wrap(block.attn, lambda x, **_: x * 0.25)
@@ -103,7 +103,7 @@ def tower_whole(device: torch.device) -> Iterator[Case]:
     width, height = (1920, 1080) if on_gpu else (224, 224)
     dtype = torch.bfloat16 if on_gpu or torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
     for family in TOWERS if has_sglang() else ():
-        with parts.setting("on,+triton"):
+        with parts.setting("on,-fixes,+triton"):
             whole = parts.build_tower(family, dtype, **FAMILIES[family].real_vision)
         size = f"{width}x{height} {str(dtype).removeprefix('torch.')}"
         yield from _cases("tower_whole", family, whole, size, _grid(family, [(width, height)]))

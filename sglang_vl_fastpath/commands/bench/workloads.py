@@ -52,6 +52,12 @@ def fields_of(messages: Messages) -> dict[str, Any]:
     return messages.fields if isinstance(messages, Recorded) else {}
 
 
+def media_of(messages: Messages) -> list[str]:
+    """A text that tells each of its images and videos from any other."""
+    parts = (part for one in messages if isinstance(one.get("content"), list) for part in one["content"])
+    return [str(part[name]) for part in parts for name in ("image_url", "video_url") if name in part]
+
+
 @dataclass
 class Workload:
     name: str

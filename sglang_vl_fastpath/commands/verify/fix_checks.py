@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
+from sglang_vl_fastpath.commands.verify.tower_checks import aligned_corners, rotary_angles
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
@@ -81,6 +82,37 @@ def qwen3_video_size(fixed: Fixed) -> None:
     assert_identical(parts.grids(result), [[2, 40, 72]], "the grid")
 
 
+def qwen2_video_frames(fixed: Fixed) -> None:
+    """Of six frames, rounding picks the third where truncating picks the second."""
+    frames = [picture(336, 336, seed).quantize(16) for seed in range(6)]
+
+    def clip(*numbers: int) -> list[bytes]:
+        first, *rest = (frames[number] for number in numbers)
+        return [encode_image(first, "GIF", save_all=True, append_images=rest, duration=200)]
+
+    expected = _stock("qwen2_vl", [], clip(0, 2, 3, 5))
+    with fixed("qwen2_vl") as processor:
+        assert_identical(processor.prepared(videos=clip(*range(6))), expected)
+
+
+def own_ids(fixed: Fixed) -> None:
+    with fixed("glm4v") as processor:
+        encode = processor.sglang._tokenizer.encode
+        ids = encode(processor.family.prompt(1) + "é")[:-1]  # half of the character
+        assert_identical(processor.prepared(_png(picture(64, 64)), text=ids)["input_ids"][-3:], ids[-3:])
+
+
+def trimmed_videos(fixed: Fixed) -> None:
+    clip = resources.files(__package__).joinpath("trimmed.mkv").read_bytes()  # 4.5 seconds
+    with fixed("qwen3_vl") as processor:
+        assert_identical(_stamps(processor, clip), ["0.3", "1.5", "2.8", "4.1"], "the times")
+
+
+def _stamps(processor: parts.Processor, clip: bytes) -> list[str]:
+    text = processor.sglang._tokenizer.decode(processor.prepared(videos=[clip])["input_ids"])
+    return re.findall(r"<([\d.]+) seconds>", text)
+
+
 def thin_videos(fixed: Fixed) -> None:
     config = {"video": {"max_pixels": 25088, "min_pixels": 3136}}
     with fixed("qwen2_5_vl", mm_process_config=config) as processor:
@@ -119,8 +151,7 @@ def frame_times(fixed: Fixed) -> None:
     first, *rest = (picture(112, 112, seed) for seed in range(4))
     clip = encode_image(first, "GIF", save_all=True, append_images=rest, duration=[200, 200, 3000, 200])
     with fixed("qwen3_vl") as processor:
-        text = processor.sglang._tokenizer.decode(processor.prepared(videos=[clip])["input_ids"])
-    assert_identical(re.findall(r"<([\d.]+) seconds>", text), ["0.1", "1.9"], "the times")
+        assert_identical(_stamps(processor, clip), ["0.1", "1.9"], "the times")
 
 
 def single_frame(fixed: Fixed) -> None:
@@ -175,5 +206,6 @@ FIX_CHECKS: dict[str, Callable[[Patched], None]] = {
         *(video_time, clear_background, deep_grey, request_options, long_videos, qwen3_video_size),
         *(thin_videos, image_tag, expanded_ids, frame_lists, dropped_media, fallback_positions),
         *(frame_order, frame_times, single_frame, glm_server_limits),
+        *(qwen2_video_frames, own_ids, trimmed_videos),
     )
-}
+} | {f"the fix {check.__name__}": check for check in (rotary_angles, aligned_corners)}

@@ -12,6 +12,7 @@ from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_r
 from sglang_vl_fastpath.testing.families import family_named
 
 GRID = [(1, 8, 12), (3, 20, 18), (1, 2, 2), (1, 8, 12)]
+_COSINE_BOUND = 0.012  # of rounding a small angle and its cosine to bfloat16
 
 
 def eager(family: str, patched: Patched) -> None:
@@ -42,6 +43,40 @@ def replayed(family: str, patched: Patched) -> None:
         raise AssertionError(problem)
     if patched.used:
         assert_within_rounding(ours, stock, _forward(in_float32(family, **_width(family))))
+
+
+def rotary_angles(patched: Patched) -> None:
+    """What reaches attention for a strip as long as an A4 page at 300 dpi, against float32."""
+    if not patched.selects("rotary_angles"):
+        return
+    strip = [(1, 2, 250)]
+    expected = cosines(in_float32("qwen2_5_vl", **_width("qwen2_5_vl")), strip)
+    with patched("-tower_graph", fix="rotary_angles"):
+        found = cosines(_build("qwen2_5_vl"), strip)
+        patched_it = "rotary_angles" in parts.used()
+    if patched_it and (error := float((found - expected).abs().max())) > _COSINE_BOUND:
+        raise AssertionError(f"a cosine is off by {error:.3g}")
+
+
+def cosines(tower: Any, grid: list[tuple[int, int, int]]) -> torch.Tensor:
+    seen = []
+    with tower.blocks[0].attn.register_forward_pre_hook(
+        lambda _, args, named: seen.append(named["position_embeddings"][0]), with_kwargs=True
+    ):
+        tower(*parts.tower_inputs(tower, grid))
+    return seen[0].float()
+
+
+def aligned_corners(patched: Patched) -> None:
+    """The positions that ViT graph mode adds, against those of the eager path."""
+    if not patched.selects("aligned_corners"):
+        return
+    tower = in_float32("qwen3_vl")
+    with patched(fix="aligned_corners"):
+        found = tower.fast_pos_embed_interpolate(torch.tensor(GRID))
+        patched_it = "aligned_corners" in parts.used()
+    if patched_it:
+        torch.testing.assert_close(found, tower.fast_pos_embed_interpolate_from_list(GRID), rtol=0, atol=1e-4)
 
 
 def in_float32(family: str, **vision: Any) -> Any:

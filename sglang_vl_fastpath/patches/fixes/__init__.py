@@ -1,1 +1,1 @@
-"""Opt-in corrections of stock's answers, a file for each. `corrects` logs a fault while its fix is off."""
+"""Corrections of the ways in which stock misreads or refuses media."""

@@ -1,7 +1,9 @@
 """One request to a processor, as the checks and the fixes see it."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +22,7 @@ class Call:
     media: dict[str, list[Any]]  # the images and the videos
     is_checked: bool  # whether the family's `_checks` patch is on
     claims_hashes: bool = False  # of its images' contents
+    sent_ids: list[int] | None = None  # the prompt as it came, if that was not as text
     hint: str | None = None  # names the fix that is off, should stock fail on a fault that was found
     video_metadata: list[Any] = field(default_factory=list)  # of each of Qwen's videos that has been sampled
     places: dict[int, int] = field(default_factory=dict)  # of GLM's videos, by the id of their readers
@@ -45,10 +48,18 @@ class Call:
     def pad(self, kind: str) -> str:
         return getattr(self.processor, f"{kind}_token")
 
+    def pad_id(self, kind: str) -> int:
+        return getattr(self.processor, f"{kind}_token_id")
+
+    def runs_in(self, ids: Iterable[int]) -> list[int]:
+        """The length of each run of pad tokens."""
+        pads = list(map(self.pad_id, self.media))
+        return [len(list(run)) for token, run in groupby(ids) if token in pads]
+
     def pads_in_the_prompt(self, kind: str) -> int:
         if isinstance(self.prompt, str):
             return self.prompt.count(self.pad(kind))
-        return self.prompt.count(getattr(self.processor, f"{kind}_token_id"))
+        return self.prompt.count(self.pad_id(kind))
 
     @property
     def preprocessed(self) -> list[dict[str, Any]]:

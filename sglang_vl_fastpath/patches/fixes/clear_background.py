@@ -2,31 +2,68 @@
 
 import sys
 
+import numpy as np
 from PIL import Image
 
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.fixes.identities import as_corrected
 
 _OPAQUE = 255
 _WARMING_UP = ("sglang.srt.entrypoints.http_server", "sglang.srt.disaggregation.encoder.runtime")
+_GREYS = (255, 0, 128)  # of the background: white, as in qwen-vl-utils, unless that hides something
+_INK = 48  # the least alpha of a pixel that belongs to a shape
+_CONTRAST = 24  # the least difference from the background at which a pixel shows
+_SPECK = 12  # pixels. A smaller shape is no letter, but a leftover of cutting out
 
 
 def correct(call: Call, image: Image.Image) -> Image.Image:
-    # GLM's processor chooses a background of its own.
-    if call.owner.smart_rgb_conversion or not image.has_transparency_data:
-        return image
-    if not call.patch.cares_about("clear_background"):
+    if not image.has_transparency_data or not call.patch.cares_about("clear_background"):
         return image
     colours = image.convert("RGBA")
-    alpha = colours.getchannel("A")
-    if alpha.getextrema()[0] == _OPAQUE:
+    if colours.getchannel("A").getextrema()[0] == _OPAQUE:
+        return image
+    if call.owner.smart_rgb_conversion and not _stocks_background_hides(colours):
         return image
     is_warm_up = _is_warm_up(call)  # which is no user's request, and so is neither counted nor logged
     if not (call.patch.sibling if is_warm_up else call.patch.corrects)("clear_background"):
         return image
-    white = Image.new("RGB", image.size, "white")
-    white.paste(colours, mask=alpha)
-    return as_corrected(white, image, "clear_background")
+    return as_corrected(_on_a_background(colours), image, "clear_background")
+
+
+def _stocks_background_hides(colours: Image.Image) -> bool:
+    """For GLM, stock chooses a background of its own, from the picture's border alone."""
+    loader = sys.modules[load(upstream.ImageLoader).load_image.__module__]
+    colours.info = {}  # or SGLang 0.5 would turn the page by its EXIF tag
+    page, alpha = loader.smart_to_rgb(colours), np.asarray(colours.getchannel("A"))
+    row, column = divmod(int(alpha.argmin()), colours.width)
+    return alpha.min() == 0 and _hidden(page, alpha >= _INK, page.getpixel((column, row))[0]) > 0
+
+
+def _on_a_background(colours: Image.Image) -> Image.Image:
+    alpha, tried = colours.getchannel("A"), []
+    for grey in _GREYS:
+        page = Image.new("RGB", colours.size, (grey,) * 3)
+        page.paste(colours, mask=alpha)
+        tried.append((_hidden(page, np.asarray(alpha) >= _INK, grey), page))
+        if not tried[-1][0]:
+            break
+    return min(tried, key=lambda one: one[0])[1]
+
+
+def _hidden(page: Image.Image, ink: np.ndarray, grey: int) -> int:
+    """The pixels of the shapes of which nothing shows. A white card with text on it is no such shape."""
+    from scipy import ndimage  # which SGLang brings
+
+    differs = [255 * (abs(value - grey) >= _CONTRAST) for value in range(256)]
+    shows = np.asarray(page.point(differs * 3).convert("L")) > 0
+    if not (ink & ~shows).any():
+        return 0
+    shapes, _ = ndimage.label(ink, structure=np.ones((3, 3)))
+    sizes = np.bincount(shapes[ink])
+    sizes[shapes[ink & shows]] = 0
+    return int(sizes[sizes >= _SPECK].sum())
 
 
 def _is_warm_up(call: Call) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from itertools import groupby
-from typing import Any
 
 from sglang_vl_fastpath.media.placeholders import shorten
 from sglang_vl_fastpath.patches import upstream
@@ -28,16 +27,17 @@ def collapse(call: Call) -> None:
     before, call.prompt = call.prompt, _collapsed(call)
     is_expanded = all(call.pads_in_the_prompt(kind) == count for kind, count in given.items())
     if is_expanded and call.patch.corrects("expanded_ids"):
-        is_text = isinstance(before, str)
         call.expected_runs = (
-            list(shorten(str(before), map(call.pad, given)).runs) if is_text else _runs(call, before)
+            list(shorten(before, map(call.pad, given)).runs)
+            if isinstance(before, str)
+            else call.runs_in(before)
         )
     else:
         call.prompt, call.hint = before, _HINT if is_expanded else call.hint
 
 
 def check(call: Call, output: upstream.Output) -> None:
-    if call.expected_runs is not None and (made := _runs(call, output.input_ids)) != call.expected_runs:
+    if call.expected_runs is not None and (made := call.runs_in(output.input_ids)) != call.expected_runs:
         raise ValueError(
             f"The prompt has {sum(call.expected_runs)} media tokens in {len(call.expected_runs)} run(s), "
             f"where this server makes {sum(made)} in {len(made)}. "
@@ -48,18 +48,9 @@ def check(call: Call, output: upstream.Output) -> None:
 def _collapsed(call: Call) -> str | list[int]:
     prompt = call.prompt
     if isinstance(prompt, list):
-        pads = _pad_ids(call)
+        pads = list(map(call.pad_id, call.media))
         prompt = [one for token, run in groupby(prompt) for one in ([token] if token in pads else run)]
         if not call.media["video"]:  # for images alone, stock keeps the client's own tokens
             return prompt
         prompt = call.processor.tokenizer.decode(prompt)
     return _TIMED_FRAMES.sub(call.pad("video"), shorten(prompt, map(call.pad, call.media)).text)
-
-
-def _pad_ids(call: Call) -> tuple[int, int]:
-    return call.processor.image_token_id, call.processor.video_token_id
-
-
-def _runs(call: Call, ids: Any) -> list[int]:
-    pads = _pad_ids(call)
-    return [len(list(run)) for token, run in groupby(ids) if token in pads]

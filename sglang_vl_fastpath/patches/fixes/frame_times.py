@@ -17,7 +17,7 @@ def of(call: Call, reader: upstream.Reader) -> list[float] | None:
         return None  # their prompts state no times
     if not reader.avg_fps or not has_packets(call.patch.sibling("frame_times")):
         return None
-    shown = in_order.times_of(reader._source)
+    shown = in_order.known_times(reader._source)
     times, rate = [round(time - shown[0], 6) for time in shown], reader.avg_fps
     is_steady = all(abs(time - number / rate) <= _TOLERANCE for number, time in enumerate(times))
     return None if is_steady or len(times) != len(reader) or not call.patch.corrects("frame_times") else times

@@ -6,9 +6,8 @@ its pixels without their timing.
 
 import dataclasses
 import zlib
-from typing import Any, cast
+from typing import Any
 
-import torch
 from PIL import Image
 
 from sglang_vl_fastpath.patches import upstream
@@ -37,17 +36,26 @@ def of_images(call: Call, entries: list[Any], made: list[Any]) -> list[Any]:
     ]
 
 
+def before_sending(call: Call | None, items: list[upstream.Item]) -> None:
+    """Under `cuda_ipc`, a video's pixels are out of reach once it has been handed to the transport."""
+    for item in _timed(call, items) if call else ():
+        if not item.feature.is_cpu:
+            item.set_pad_value()
+
+
 def of_videos(call: Call, output: upstream.Output) -> None:
-    if not call.is_for("Qwen2_5_VLProcessor") or call.patch.traits["hashes_all_inputs"]:
-        return
-    if call.video_metadata and call.patch.sibling("video_time"):
-        for item in cast(list[Any], output.mm_items):
-            seconds = item.model_specific_data.get("second_per_grid_ts")
-            if seconds is not None and torch.is_tensor(item.feature):
-                item.set_pad_value()  # no other stage need have hashed it
-            if seconds is not None and item.hash is not None:
-                item.set_hash(_mixed(item.hash, seconds.tolist()))
-                output.padded_input_ids = None  # the scheduler then pads with the new value
+    for item in _timed(call, output.mm_items):
+        item.set_pad_value()  # no other stage need have hashed it
+        item.set_hash(_mixed(item.hash, item.model_specific_data["second_per_grid_ts"].tolist()))
+        output.padded_input_ids = None  # the scheduler then pads with the new value
+
+
+def _timed(call: Call, items: list[upstream.Item]) -> list[Any]:
+    """The videos whose corrected timing SGLang would leave out of their identity."""
+    if call.patch.traits.get("hashes_all_inputs", True) or not call.is_for("Qwen2_5_VLProcessor"):
+        return []
+    is_corrected = call.video_metadata and call.patch.sibling("video_time")
+    return [item for item in items if is_corrected and "second_per_grid_ts" in item.model_specific_data]
 
 
 def _mixed(identity: int, more: object) -> int:

@@ -4,11 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torchvision.transforms import InterpolationMode
-
-from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patches import upstream
-from sglang_vl_fastpath.patches.decoded import Recipe
 from sglang_vl_fastpath.patches.fixes import video_limits
 from sglang_vl_fastpath.patches.fixes.call import Call
 from sglang_vl_fastpath.patches.fixes.image_limits import servers_bounds
@@ -21,16 +17,13 @@ def is_on(call: Call) -> bool:
     return call.is_for("Qwen3VLProcessor") and call.patch.sibling("qwen3_video_size") is not None
 
 
-def prepare(call: Call, arguments: dict[str, Any]) -> Recipe | None:
-    """Change the `arguments` of stock's `preprocess_video`, and say what is to run in its place."""
+def set_limits(call: Call, arguments: dict[str, Any]) -> None:
+    """Change the `arguments` of stock's `preprocess_video`."""
     pixels = call.processor.video_processor
     arguments["image_factor"] = factor = pixels.patch_size * pixels.merge_size
     limits = {name: tokens * factor**2 for name, tokens in _TOKENS_A_FRAME.items()}
     total = min(_TOKENS_A_CLIP * factor**2, float(os.environ.get("VIDEO_MAX_PIXELS", "inf")))
     arguments["video_config"] = limits | {"total_pixels": total} | arguments["video_config"]
-    if not call.patch.traits["sizes_qwen3_video"]:  # stock's function then gives the right size, bilinearly
-        return None
-    return Recipe(load(upstream.Qwen3Video).preprocess_qwen3_vl_video_sync, InterpolationMode.BICUBIC)
 
 
 def clip_pixels(call: Call) -> int:

@@ -1,17 +1,29 @@
 from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
-from sglang_vl_fastpath.patches.families import ALL_MODELS, GLM, PROCESSORS, QWEN, QWEN2_5_VL, QWEN3_VL, only
+from sglang_vl_fastpath.patches.families import (
+    ALL_MODELS,
+    GLM,
+    PROCESSORS,
+    QWEN,
+    QWEN2_5_VL,
+    QWEN2_VL,
+    QWEN3_VL,
+    only,
+)
 from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR, adapter, protocols
 
 _REQUESTS = "sglang.srt.managers.io_struct"
 _EITHER = tuple(f"{family.prefix}_corrections" for family in PROCESSORS)
 _QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.whole == "Qwen2_5_VLProcessor")
+_QWEN2 = only(
+    f"{QWEN2_VL}, {QWEN2_5_VL}", lambda model: model.whole in ("Qwen2VLProcessor", "Qwen2_5_VLProcessor")
+)
 _QWEN3 = only(QWEN3_VL.text, lambda model: model.whole == "Qwen3VLProcessor")
 _TIMED = only(
     f"{QWEN3_VL}, {GLM.models}", lambda model: model.whole in ("Qwen3VLProcessor", *GLM.whole_processors)
 )
 _CHAT = "sglang.srt.entrypoints.openai.serving_chat"
 # An encoder server never sees the prompt.
-_ROLES = dict.fromkeys(("image_tag", "expanded_ids", "dropped_media"), ("http",)) | {
+_ROLES = dict.fromkeys(("image_tag", "expanded_ids", "own_ids", "dropped_media"), ("http",)) | {
     "fallback_positions": ("scheduler",)
 }
 
@@ -33,12 +45,18 @@ FIX_PATCHES = (
         "Stock gives a video's frames the times of 24 frames a second, whatever it sampled.",
         "stock passes `video_metadata` for this model",
         # True times can pass the model's last position, which stops the server.
-    )._replace(also_needs=(("qwen_checks",),)),
+    )._replace(also_needs=(("qwen_checks",), ("position_limit",))),
     _qwen_fix(
+        "qwen2_video_frames",
+        _QWEN2,
+        "Stock truncates the numbers of a video's frames, and resizes them bilinearly.",
+        "stock samples and resizes as qwen-vl-utils does",
+    ),
+    _fix(
         "clear_background",
-        QWEN.models,
-        "Stock drops an image's transparency, so black text on a clear background is all black.",
-        "stock lays transparent images on white",
+        ALL_MODELS,
+        "Stock turns text on a clear background into a blank page: black text on Qwen, and white on GLM.",
+        "stock lays transparent images on a background that hides nothing",
     ),
     _fix(
         "deep_grey",
@@ -88,6 +106,18 @@ FIX_PATCHES = (
         ALL_MODELS,
         "Stock refuses a prompt whose pad tokens are already expanded.",
         "stock takes expanded prompts beside raw media",
+    ),
+    _fix(
+        "own_ids",
+        ALL_MODELS,
+        "Stock decodes a prompt of ids and tokenises it again, which may give other ids.",
+        "stock expands the pad tokens in the client's own ids, for videos and on GLM too",
+    ),
+    _fix(
+        "trimmed_videos",
+        ALL_MODELS,
+        "Stock takes an MKV file that was trimmed without encoding to last for ages.",
+        "torchcodec leaves out packets that have no time",
     ),
     _fix(
         "frame_lists",

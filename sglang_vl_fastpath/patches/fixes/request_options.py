@@ -3,6 +3,7 @@
 `image_limits.py` and `video_limits.py` follow them, within the server's.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -15,22 +16,16 @@ from sglang_vl_fastpath.patches.fixes.call import Call, Options
 
 FIELDS = {"image": "images_config", "video": "video_config"}
 _PIXELS = ("size", "min_pixels", "max_pixels")
-_FOLLOWED = {
-    "image": _PIXELS,
-    "video": (*_PIXELS, "total_pixels", "fps", "sample_fps", "max_frames", "nframes"),
-}
-# The rest of qwen-vl-utils' options
 _RESIZED = ("resized_height", "resized_width")
-_REFUSED = {"image": _RESIZED, "video": (*_RESIZED, "min_frames", "video_start", "video_end", "raw_fps")}
-_LEAST = {
-    "fps": 1e-6,
-    "sample_fps": 1e-6,
-    "max_frames": 2,
-    "nframes": 2,
-    "min_pixels": 0,
-    "size's shortest_edge": 0,
+_FOLLOWED = {
+    "image": (*_PIXELS, *_RESIZED),
+    "video": (*_PIXELS, *_RESIZED, "total_pixels", "fps", "sample_fps", "max_frames", "nframes"),
 }
+_REFUSED = {"image": (), "video": ("video_start", "video_end")}  # stock would answer about the whole clip
+_SLOWEST = 1e-6  # frames a second
+_FEWEST_FRAMES = 2
 _EDGES = ("shortest_edge", "longest_edge")
+_SIDES = ("height", "width")
 _OURS = "sglang_vl_fastpath"  # among an item's own options: the caches see it, and stock does not read it
 
 
@@ -39,7 +34,8 @@ def gather(call: Call, request: upstream.Request | None) -> None:
         shared, call.options[kind] = for_all(request, kind), []
         for place, given in enumerate(some):
             own = _own(given)
-            options = of_one(shared, place, len(some)) | picked(own, kind) | picked(own.get(_OURS), kind)
+            sent = of_one(shared, place, len(some)) | picked(own, kind) | picked(own.get(_OURS), kind)
+            options = as_meant(sent)
             is_ignored = any(key not in own for key in options) or options.keys() - _known_to_stock(
                 call, given
             )
@@ -89,6 +85,47 @@ def picked(source: object, kind: str) -> Options:
     return {key: given[key] for key in (*_FOLLOWED[kind], *_REFUSED[kind]) if given.get(key) is not None}
 
 
+def as_meant(sent: Options) -> Options:
+    """Stock serves whatever they are, so clients spell them loosely. What sets no limit is left out."""
+    options = _limits(sent)
+    size = options.pop("size", {})
+    if isinstance(size, int | float | list | tuple):
+        size = dict(zip(_SIDES, size if isinstance(size, list | tuple) else [size]))
+    if isinstance(size, Mapping):
+        size = _limits(size)
+        options = {key: size.pop(key) for key in _PIXELS[1:] if key in size} | options
+        _as_max_pixels(size, _SIDES, options)
+    _as_max_pixels(options, _RESIZED, options)
+    for key in options.keys() & {"max_frames", "nframes"}:
+        if type(options[key]) in (int, float):
+            options[key] = max(options[key], _FEWEST_FRAMES)
+    return options | _limits({"size": size})
+
+
+def _limits(options: Mapping[str, Any]) -> Options:
+    numbers = {key: _number(value) for key, value in options.items()}
+    return {key: value for key, value in numbers.items() if not _is_no_limit(value)}
+
+
+def _as_max_pixels(given: Options, names: tuple[str, str], options: Options) -> None:
+    """A height and a width give the most pixels, since no picture is to be squashed. One means a square."""
+    if sides := [given.pop(name) for name in names if type(given.get(name)) in (int, float)]:
+        options.setdefault("max_pixels", sides[0] * sides[-1])
+
+
+def _number(value: object) -> Any:
+    """Text is read as a number if it is one."""
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
+def _is_no_limit(value: Any) -> bool:
+    if type(value) in (int, float):
+        return value <= 0 or value >= 1 << 62
+    return value is None or (isinstance(value, str | Mapping) and not value)
+
+
 def check(options: Options, kind: str) -> None:
     for key, value in options.items():
         if key in _REFUSED[kind]:
@@ -96,17 +133,16 @@ def check(options: Options, kind: str) -> None:
         if key != "size":
             _check_number(key, value)
         elif not isinstance(value, Mapping) or value.keys() - _EDGES:
-            raise ValueError(f"size may have {' and '.join(_EDGES)}, and cannot be {value!r:.60}.")
+            raise ValueError(f"size may have {', '.join((*_EDGES, *_SIDES))}, and cannot be {value!r:.60}.")
         else:
             for edge, pixels in value.items():
                 _check_number(f"size's {edge}", pixels)
 
 
 def _check_number(name: str, value: Any) -> None:
-    least = _LEAST.get(name, 1)
-    if type(value) not in (int, float) or not least <= value < 1 << 62:
-        start = ", from 2 on" * (least == 2)
-        raise ValueError(f"{name} must be a positive number{start}, and not {value!r:.40}.")
+    least = _SLOWEST if name.endswith("fps") else 1
+    if type(value) not in (int, float) or not value >= least:
+        raise ValueError(f"{name} must be a number of at least {least}, and not {value!r:.40}.")
 
 
 def _known_to_stock(call: Call, given: object) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.patches import upstream
+from sglang_vl_fastpath.patches.decoded import wrap_decoder
 from sglang_vl_fastpath.patches.fixes.call import Call
 
 TIMES = [0.0, 0.0]
@@ -20,7 +21,7 @@ def correct(call: Call, reader: upstream.Reader) -> bool:
     if not call.patch.corrects("single_frame"):
         call.hint = _HINT
         return False
-    reader._decoder, reader._num_decode_threads = _Twice(reader._decoder), 1
+    wrap_decoder(reader, _Twice)
     return True
 
 

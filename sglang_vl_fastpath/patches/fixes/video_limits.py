@@ -19,6 +19,7 @@ from sglang_vl_fastpath.patches.fixes.image_limits import bounds, servers_bounds
 
 Config = Mapping[str, Any]
 
+STOCKS_FACTOR = 28  # to which it rounds the sides of any Qwen model's frames
 _SAMPLING = ("fps", "max_frames", "nframes")
 # Stock's, unless the server sets others. qwen-vl-utils also takes a list of frames to have this rate.
 _USUAL = {"fps": 2.0, "max_frames": 768, "min_pixels": 128 * 28 * 28, "max_pixels": 768 * 28 * 28}
@@ -60,7 +61,7 @@ def for_qwen(call: Call, reader: upstream.Reader, config: Config, options: Optio
     if not options.keys() - _SAMPLING:
         return config
     frames = frames_for_qwen(reader, config)
-    total = config.get("total_pixels", float(os.environ.get("VIDEO_MAX_PIXELS", _USUAL_TOTAL)))
+    total = _total(config)
     if options.get("total_pixels", math.inf) < total:
         config = {**config, "total_pixels": (total := options["total_pixels"])}
     floor = config.get("min_pixels", _USUAL["min_pixels"])
@@ -76,6 +77,17 @@ def for_qwen(call: Call, reader: upstream.Reader, config: Config, options: Optio
 
 def frames_for_qwen(reader: upstream.Reader, config: Config) -> int:
     return load(upstream.QwenSizes).smart_nframes(config, len(reader), reader.avg_fps)
+
+
+def pixels_for_qwen(config: Config, frames: int) -> tuple[float, float]:
+    """The least and the most of each of so many frames."""
+    least = config.get("min_pixels", _USUAL["min_pixels"])
+    share = min(config.get("max_pixels", _USUAL["max_pixels"]), _total(config) / frames * _STEP)
+    return least, min(max(share, int(least * _HEADROOM)), config.get("max_pixels", math.inf))
+
+
+def _total(config: Config) -> float:
+    return config.get("total_pixels", int(float(os.environ.get("VIDEO_MAX_PIXELS", _USUAL_TOTAL))))
 
 
 def at_most(reader: upstream.Reader, config: Config, pixels: float, factor: int) -> Config:

@@ -24,14 +24,14 @@ from sglang_vl_fastpath.patches.fixes import (
     image_limits,
     image_tag,
     qwen3_video_size,
+    qwen_frames,
     request_options,
     single_frame,
+    trimmed_videos,
     video_limits,
     video_time,
 )
 from sglang_vl_fastpath.patches.fixes.call import Call
-
-_STOCKS_FACTOR = 28  # to which it rounds the sides of any Qwen model's frames
 
 
 class Video(NamedTuple):
@@ -61,7 +61,9 @@ def begin(
         kind: list(some) if isinstance(some, list) else [some] * bool(some) for kind, some in given.items()
     }
     claims_hashes = any(getattr(kwargs["request_obj"], "mm_content_hashes", None) or ())
-    return Call(patch, owner, kwargs["input_text"], media, checks is not None, claims_hashes)
+    prompt = kwargs["input_text"]
+    ids = prompt if isinstance(prompt, list) else None
+    return Call(patch, owner, prompt, media, checks is not None, claims_hashes, sent_ids=ids)
 
 
 def of_the_request(call: Call, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -92,14 +94,12 @@ def of_images_alone(
 ) -> list[Any]:
     if call is None:
         return prepare(entries)
-    return identities.of_images(
-        call, entries, prepare([image_limits.follow_in(call, one) for one in entries])
-    )
+    return identities.of_images(call, entries, prepare(image_limits.follow_in(call, entries)))
 
 
 async def of_a_qwen_video(call: Call, video: Any, kwargs: dict[str, Any]) -> Video:
     """The next one. This changes `kwargs`, which are the decoder's."""
-    options, times, recipe = call.options["video"][len(call.video_metadata)], None, None
+    options, times = call.options["video"][len(call.video_metadata)], None
     if frames := await frame_lists.as_reader(call, video, options):
         video, options = frames, video_limits.of_a_list(options)
     elif not is_reader(video):
@@ -111,14 +111,15 @@ async def of_a_qwen_video(call: Call, video: Any, kwargs: dict[str, Any]) -> Vid
         kwargs["video_config"] = video_limits.all_frames(video, kwargs["video_config"])
     is_resized_once = call.is_for("Qwen3VLProcessor") and (frames or call.patch.corrects("qwen3_video_size"))
     if is_resized_once:
-        recipe = qwen3_video_size.prepare(call, kwargs)
-    factor = kwargs.get("image_factor", _STOCKS_FACTOR)
+        qwen3_video_size.set_limits(call, kwargs)
+    factor = kwargs.get("image_factor", video_limits.STOCKS_FACTOR)
     kwargs["video_config"] = video_limits.for_qwen(call, video, kwargs["video_config"], options, factor)
     if is_resized_once:
         kwargs["video_config"] = qwen3_video_size.within_the_limit(
             call, video, kwargs["video_config"], factor
         )
-    return Video(video, times, recipe)
+        return Video(video, times, qwen_frames.as_in_utils(call))
+    return Video(video, times, qwen_frames.for_qwen2(call, video, kwargs["video_config"]))
 
 
 async def of_glms_videos(call: Call, loaded: upstream.Loaded) -> None:
@@ -141,6 +142,7 @@ def of_a_glm_video(
 
 def _of_a_file(call: Call, reader: upstream.Reader) -> list[float] | None:
     frame_order.correct(call, reader)
+    trimmed_videos.correct(call, reader)
     return frame_times.of(call, reader)
 
 

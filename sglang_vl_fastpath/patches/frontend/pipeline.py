@@ -18,7 +18,7 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import pixels_by_kind
-from sglang_vl_fastpath.patches.fixes import frame_times, video_limits
+from sglang_vl_fastpath.patches.fixes import frame_times, identities, own_ids, video_limits
 from sglang_vl_fastpath.patches.fixes.call import CALL
 from sglang_vl_fastpath.patches.frontend import (
     byte_pixels,
@@ -143,11 +143,18 @@ def combine(
 ) -> object:
     if call := CALL.get():
         kwargs = corrections.of_the_media(call, base_output, kwargs)
+
+    def stock(loaded: upstream.Loaded) -> own_ids.Combined:
+        return site.original(self, loaded, *args, **kwargs)  # resize, and tokenise
+
     # The cache times its new media apart from the text, which a hit does not spare.
     shares = {} if plan.in_force() else pixels_by_kind(base_output.images, base_output.videos)
     # asyncio cannot put StopIteration into a future, and the request would hang.
     with contextlib.suppress(StopIteration), job.timing(**shares):
-        return site.original(self, base_output, *args, **kwargs)  # resize, and tokenise
+        if call is None:
+            return stock(base_output)
+        tokenizer = (kwargs.get("processor") or self._processor).tokenizer
+        return own_ids.combine(call, base_output, tokenizer, stock)
     raise ValueError("The prompt has more image or video placeholders than the request has media.")
 
 
@@ -160,11 +167,16 @@ def resize_images(site: Site, self: object, entries: list[Any], *args: object, *
 
 def for_transport(site: Site, self: upstream.Processor, mm_items: list[upstream.Item]) -> list[upstream.Item]:
     """Stock has cut the media into items, and has not yet hashed them."""
+
+    def send(items: list[upstream.Item]) -> list[upstream.Item]:
+        identities.before_sending(CALL.get(), items)
+        return site.original(self, items)
+
     if visit := plan.in_force():
-        return keeping.for_transport(visit, mm_items, partial(site.original, self))
+        return keeping.for_transport(visit, mm_items, send)
     for item in mm_items:
         byte_pixels.mark(item, item.feature)
-    return site.original(self, mm_items)
+    return send(mm_items)
 
 
 def _own(site: Site, stage: str) -> AppliedPatch | None:

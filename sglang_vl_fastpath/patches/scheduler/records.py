@@ -102,6 +102,18 @@ _PATCHES = (
         is_internal=True,
     ),
     Patch(
+        "position_limit",
+        "exact",
+        QWEN2_5_VL,
+        why="A request whose positions pass the model's last one stops the scheduler.",
+        retire_when="stock bounds a request's positions as well as its tokens",
+        module=_SCHEDULER,
+        wraps={f"{_SCHEDULER}:Scheduler.init_req_max_new_tokens": _here("position_limit:limit")},
+        reads=protocols("Limiting", "LimitedRequest", "Inputs"),
+        roles=("scheduler", "encoder"),  # an encoder server has no scheduler, and still gets `video_time`
+        is_internal=True,
+    ),
+    Patch(
         "encode_once",
         "exact",
         only(ALL_MODELS.text, lambda model: is_our_model(model.classes)),

@@ -29,12 +29,14 @@ class Helpers(NamedTuple):
     triton: AppliedPatch | None
     pos_embed: AppliedPatch | None
     graph: AppliedPatch | None
+    angles: AppliedPatch | None
 
 
 def helpers_of(kind: type[PatchedFlow], layout: AppliedPatch) -> Helpers:
     norm = layout.sibling(f"{kind.family.name}_norm")
     positions = layout.sibling(f"{kind.family.name}_pos_embed") if kind.interpolation else None
-    return Helpers(norm, norm and norm.sibling("triton"), positions, layout.sibling("tower_graph"))
+    angles = layout.sibling("rotary_angles") if "rotary_angles" in layout.record.uses else None
+    return Helpers(norm, norm and norm.sibling("triton"), positions, layout.sibling("tower_graph"), angles)
 
 
 def block_norms(tower: upstream.Tower) -> list[Norm]:
@@ -59,6 +61,9 @@ def choose(kind: type[PatchedFlow], tower: upstream.Tower, helpers: Helpers) -> 
     if helpers.pos_embed:
         outcomes[helpers.pos_embed] = reason = _why_stock_interpolates(kind, tower)
         kernels = kernels._replace(adds_positions=reason is None)
+    if helpers.angles and tower.dtype != torch.float32:
+        outcomes[helpers.angles] = None
+        kernels = kernels._replace(wide_angles=True)
     return kernels, outcomes
 
 

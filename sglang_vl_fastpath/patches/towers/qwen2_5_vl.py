@@ -28,9 +28,10 @@ class Flow(PatchedFlow):
         )
 
     def rotary(self, positions: int) -> Rotary:
-        # Stock rounds the angles to the model's type before it takes cos and sin.
-        angles = self.tower.rotary_pos_emb(torch.arange(positions, device=self.device)).to(self.dtype)
-        return angles.cos(), angles.sin()
+        angles = self.tower.rotary_pos_emb(torch.arange(positions, device=self.device))
+        if not self.kernels.wide_angles:  # stock rounds them before it takes cos and sin
+            angles = angles.to(self.dtype)
+        return angles.cos().to(self.dtype), angles.sin().to(self.dtype)
 
     def embed(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
         assert layout.window_order is not None

@@ -1,6 +1,6 @@
 """For each family a layout, a fused norm and, where it has a position table, an embedding.
 
-The two opt-in patches serve all families.
+The two opt-in patches serve all families, and each fix one.
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from sglang_vl_fastpath.patches.naming import DETERMINISM, adapter, inside, prot
 _ATTENTION = "sglang.srt.layers.attention.vision"
 _NORMS = "sglang.srt.layers.layernorm"
 _LOADING = "sglang.srt.model_executor.model_runner_components.load_model_utils"
+_QWEN2_5, _QWEN3 = TOWERS["qwen2_5_vl"], TOWERS["qwen3_vl"]
 _LAYOUTS = tuple(f"{name}_layout" for name in TOWERS)
 # `forward_native` says what SGLang's RMSNorm computes. Its kernels only have to be its own.
 _RMS_NORM = f"{_NORMS}:RMSNorm.forward_native"
@@ -49,6 +50,7 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
             *family.reads,
         ),
         traits=dict.fromkeys(family.traits, ()),
+        uses=("rotary_angles",) * (family is _QWEN2_5),
     )
     yield Patch(
         f"{name}_norm",
@@ -104,6 +106,32 @@ _PATCHES = (
         needs=_LAYOUTS,
         uses=_LAYOUTS,
         default=False,
+    ),
+    Patch(
+        "rotary_angles",
+        "fix",
+        _QWEN2_5.models,
+        why="Stock rounds the tower's rotary angles to 16 bits, which blurs the positions in a large image.",
+        retire_when="stock takes cos and sin of float32 angles",
+        module=_QWEN2_5.module,
+        wraps={f"{_QWEN2_5.module}:{_QWEN2_5.tower_class}.rot_pos_emb": adapter("towers.fixes:small_angles")},
+        # Its callers must take only cos and sin of what it returns.
+        relies_on=(f"{_QWEN2_5.module}:{_QWEN2_5.tower_class}.forward#rotary_pos_emb",),
+        reads=protocols("Qwen25Tower"),
+    ),
+    Patch(
+        "aligned_corners",
+        "fix",
+        _QWEN3.models,
+        why="In ViT graph mode, stock interpolates the position table without aligning its corners.",
+        retire_when="stock's graph path interpolates as its eager path does",
+        module=_QWEN3.module,
+        wraps={
+            f"{_QWEN3.module}:{_QWEN3.tower_class}._get_interpolation_indices": adapter(
+                "towers.fixes:aligned_corners"
+            )
+        },
+        reads=protocols("Qwen3GraphTower"),
     ),
 )
 TOWER_PATCHES = tuple(patch._replace(roles=("scheduler", "encoder")) for patch in _PATCHES)

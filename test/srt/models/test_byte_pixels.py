@@ -19,6 +19,7 @@ from support.faults import process, serving
 from support.prefill import fresh, prepared
 
 BYTES = "off,+byte_pixels,+qwen_pixels,+glm_pixels"
+AS_STOCK = "on,-fixes"
 IMAGE = encode_image(picture(320, 240))
 
 
@@ -41,7 +42,7 @@ def identities(processor, *request):
 
 
 class TestBytePixels(TestCase):
-    @parameterized.expand(product(FAMILIES, (("on", "on"), ("on", "off"))))
+    @parameterized.expand(product(FAMILIES, ((AS_STOCK, AS_STOCK), (AS_STOCK, "off"))))
     def test_the_tower_gets_stocks_input(self, family, senders):
         """Also where bytes and values meet in one batch, as with a client's preprocessed input."""
         names = ("both", "images", "two sizes")
@@ -51,7 +52,7 @@ class TestBytePixels(TestCase):
         self.assertIn("byte_pixels", used)
         for item in requests[0][1].mm_items:  # kept as it came, for a prefill after a retraction
             self.assertEqual(item.feature.dtype, torch.uint8)
-        if senders == ("on", "on"):
+        if "off" not in senders:
             return assert_identical(ours, stock)
         # Stock encodes the image that two of these requests share once.
         self.assertLessEqual(

@@ -24,7 +24,7 @@ GENERATED = dict(zip(KNOWN, (*[*FAMILIES][:4], *[*RELATIVES][:2], "glm4v", *[*RE
 MEDIA = [encode_image(picture(200, 150))], [gif_clip(112, 84, 12)]
 
 
-def gets(model, setting="on,+fixes"):
+def gets(model, setting="on"):
     with parts.setting(setting):
         rows = coverage.for_model(patching, patching.forecast(with_internal=True), model).rows
     return {row.name for row in rows if row.state == "applies"}, {row.name: row.reason for row in rows}
@@ -53,7 +53,7 @@ class TestCoverage(TestCase):
         from sglang.srt.managers import mm_schedule
 
         found = {}
-        for setting in ("off", "exact", "on"):
+        for setting in ("off", "exact", "on,-fixes"):
             mm_schedule.init_mm_embedding_cache(0 if setting != "off" else 1 << 30)
             with serving(family, setting) as processor:
                 model, prompt = path.build_model(processor), processor.family.prompt(1, 1)
@@ -65,8 +65,8 @@ class TestCoverage(TestCase):
                 )
                 found[setting], used = (media, rows), parts.used()
         assert_identical(found["exact"], found["off"])
-        assert_same_media(found["on"][0], found["off"][0])
-        self.assertLess(distance(found["on"][1], found["off"][1]), 0.02)
+        assert_same_media(found["on,-fixes"][0], found["off"][0])
+        self.assertLess(distance(found["on,-fixes"][1], found["off"][1]), 0.02)
         tower, prefix = processor.family.tower.name, processor.family.processor.prefix
         own = {
             f"{tower}_layout",
@@ -106,7 +106,7 @@ class TestCoverage(TestCase):
 
     @parameterized.expand([("encoder_pipeline", "on_an_encoder"), ("encoder_requests", "has_encoders")])
     def test_a_fix_that_cannot_reach_an_encoder_is_skipped_there_alone(self, carrier, kind):
-        with parts.setting("on,+fixes"):
+        with parts.setting("on"):
             rows = patching.forecast(with_internal=True)
         rows = [
             row._replace(state="skipped", reason="it differs") if row.name == carrier else row for row in rows
@@ -129,7 +129,7 @@ class TestCoverage(TestCase):
 
 
 class TestFaults(TestCase):
-    @parameterized.expand(product(("on", "on,+fixes"), ("qwen2_5_vl", "qwen3_vl")))
+    @parameterized.expand(product(("on,-fixes", "on"), ("qwen2_5_vl", "qwen3_vl")))
     def test_the_warm_up_image_is_no_fault_and_a_real_one_is(self, setting, family):
         from sglang.srt.entrypoints.http_server import MINIMUM_PNG_PICTURE_BASE64
 
@@ -149,11 +149,11 @@ class TestFaults(TestCase):
             for _ in range(2):
                 processor.prepared([encode_image(clear, "PNG")])
         self.assertEqual(counted.call_args_list, [mock.call(1, "clear_background")] * 2)
-        self.assertEqual(reported, {"clear_background"} if setting == "on" else set())
+        self.assertEqual(reported, {"clear_background"} if setting == "on,-fixes" else set())
 
     @parameterized.expand(product(("qwen2_5_vl", "qwen3_vl", "glm4v"), (False, True)))
     def test_expanded_ids_name_their_switch(self, family, as_pillow):
-        with serving(family, "on") as processor:
+        with serving(family, "on,-fixes") as processor:
             ids = processor.prepared(MEDIA[0])["input_ids"]
             try:
                 served = process(processor, ids, [picture(200, 150)] if as_pillow else MEDIA[0])
@@ -164,7 +164,7 @@ class TestFaults(TestCase):
 
     @parameterized.expand(product(("qwen2_vl", "qwen3_vl", "glm4v"), ("narrow", "flat", "sound")))
     def test_an_embedding_that_cannot_be_used_is_called_an_embedding(self, family, form):
-        with serving(family, "on") as processor:
+        with serving(family, "on,-fixes") as processor:
             result = processor.prepared(MEDIA[0])
             [grid] = parts.grids(result)
             rows, width = grid[1] * grid[2] // 4, 64 * (4 if family == "qwen3_vl" else 1)

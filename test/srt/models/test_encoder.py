@@ -90,7 +90,7 @@ class TestEncoder(TestCase):
         ]
         with encoder(family, "off") as prepare:
             stock = [prepare(*turn) for turn in turns]
-        with encoder(family, "on") as prepare:
+        with encoder(family, "on,-fixes") as prepare:
             assert_identical([prepare(*turn) for turn in turns], stock)
             with counting_work() as work:
                 assert_identical([prepare(*turn) for turn in turns], stock)
@@ -113,7 +113,7 @@ class TestEncoder(TestCase):
         if isinstance(item, dict):
             options = {key: value for key, value in item.items() if key != "url"}
             sent = (ImageData if kind == "image" else VideoData)(item["url"], preprocess_kwargs=options)
-        with serving(family, "on,+fixes") as processor:
+        with serving(family, "on") as processor:
             [expected] = processor.prepared(**{f"{kind}s": [sent]})["items"]
 
         def agrees(made):
@@ -123,10 +123,10 @@ class TestEncoder(TestCase):
                 made[key].equal(data[key]) for key in data
             )
 
-        with encoder(family, "on") as prepare:
+        with encoder(family, "on,-fixes") as prepare:
             stock = outcome(prepare, kind, [item])
             self.assertTrue(isinstance(stock, type) or not agrees(stock))
-        with encoder(family, "on,+fixes") as prepare:
+        with encoder(family, "on") as prepare:
             self.assertEqual([agrees(prepare(kind, [item])) for _ in range(2)], [True, True])
 
     def test_a_language_server_passes_on_a_requests_own_options(self):
@@ -136,7 +136,7 @@ class TestEncoder(TestCase):
 
         request = GenerateReqInput(text="", image_data=IMAGES[:1], video_data=CLIPS[:1])
         request.images_config, request.video_config = {"max_pixels": 5000}, {"fps": 1}
-        for setting, expected in (("on", [None, None]), ("on,+fixes", [5000, 1])):
+        for setting, expected in (("on,-fixes", [None, None]), ("on", [5000, 1])):
             with parts.setting(setting):
                 image, video = MMReceiverBase._extract_url_data(SimpleNamespace(), request)
             self.assertEqual([image.get("max_pixels"), video.get("fps")], expected)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from parameterized import parameterized
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as qwen3_resize
 
 from sglang_vl_fastpath.patcher import applied
@@ -28,10 +28,19 @@ QWENS = TOWERS[:3]
 IMAGE = encode_image(picture(640, 480), "PNG")
 
 
-def black_text():
+def writing(*inks, card=None):
+    """A line in each ink, on a clear page or on a `card` with round corners."""
     image = Image.new("RGBA", (200, 90))
-    ImageDraw.Draw(image).text((10, 10), "Total: 42", fill="black", font_size=30)
+    draw = ImageDraw.Draw(image)
+    if card:
+        draw.rounded_rectangle((0, 0, 199, 89), 20, fill=card)
+    for line, ink in enumerate(inks):
+        draw.text((10, 10 + 40 * line), "Total: 42", fill=ink, font_size=30)
     return image
+
+
+def black_text():
+    return writing("black")
 
 
 @needs_sglang
@@ -43,6 +52,36 @@ class TestImages(FixTestCase):
         expected = self.stock(family, [png(on_white)])
         assert_identical(features(self.fixed("clear_background", family, [png(image)])), features(expected))
         self.assertEqual(len(self.stock(family, [png(image)])["items"][0]["feature"].unique(dim=0)), 1)
+
+    @parameterized.expand(
+        product(
+            TOWERS[1:],
+            [(("white",), 0), (("#f8f8f0", "red"), 0), (("white", "black"), 128), (("#ffffff60",), 0)],
+        )
+    )
+    @pytest.mark.slow
+    def test_a_background_never_hides_a_line(self, family, case):
+        inks, grey = case
+        page = Image.new("RGB", (200, 90), (grey,) * 3)
+        page.paste(image := writing(*inks), mask=image)
+        found = self.fixed("clear_background", family, [png(image)])
+        assert_identical(features(found), features(self.stock(family, [png(page)])))
+
+    def test_white_stays_the_background_of_a_white_card_and_of_specks(self):
+        specks = black_text()
+        ImageDraw.Draw(specks).point([(x, 80) for x in range(0, 200, 4)], fill="white")
+        for image in (writing("black", card="white"), specks):
+            expected = self.stock("qwen2_vl", [png(makers().to_rgb(image))])
+            assert_identical(self.fixed("clear_background", "qwen2_vl", [png(image)]), expected)
+
+    def test_glm_keeps_its_own_background_where_that_hides_nothing(self):
+        images = [png(black_text()), png(writing("black", card="white"))]
+        (tag := Image.Exif())[ExifTags.Base.Orientation] = 6
+        images.append(encode_image(black_text(), "PNG", exif=tag))
+        with serving("glm4v", "exact,+clear_background") as processor:
+            ours = processor.prepared(images)
+            self.assertNotIn("clear_background", parts.used())
+        assert_identical(ours, self.stock("glm4v", images))
 
     @parameterized.expand([*product(TOWERS, ["PNG"]), ("qwen3_vl", "TIFF")])
     def test_deep_grey(self, family, format):
@@ -68,6 +107,7 @@ class TestImages(FixTestCase):
         self.assertEqual(grids(result), [[1, 16, 22]] if side == 16 else [[1, 18, 26]])
 
     @parameterized.expand(TOWERS[1:])
+    @pytest.mark.slow
     def test_a_request_cannot_raise_the_servers_limits(self, family):
         size = {"size": {"shortest_edge": 3136, "longest_edge": 70000}}
         options = {"mm_process_config": {"image": size, "video": {"fps": 1, "max_frames": 4}}}
@@ -88,9 +128,9 @@ class TestImages(FixTestCase):
                 [features(tagged), features(processor.prepared([pixels], **limit))], [expected] * 2
             )
 
-    @parameterized.expand([("x",), (0,), (-1,), (float("nan"),), (True,), ([1, 2],)])
-    def test_an_option_that_is_no_positive_number(self, value):
-        with serving("qwen3_vl", "on,+fixes") as processor, self.assertRaisesRegex(ValueError, "max_pixels"):
+    @parameterized.expand([("x",), (float("nan"),), (True,), ([1, 2],)])
+    def test_an_option_that_is_no_number(self, value):
+        with serving("qwen3_vl", "on") as processor, self.assertRaisesRegex(ValueError, "max_pixels"):
             processor.prepared([IMAGE], images_config={"max_pixels": value})
 
 
@@ -164,6 +204,22 @@ class TestVideos(FixTestCase):
         as_a_list = self.fixed("request_options", "qwen3_vl", [], [url, url], video_config={"fps": [2, 1]})
         assert_identical(as_a_list, result)
 
+    @parameterized.expand(product(QWENS[:2], ((200, 120, 47), (336, 336, 23))))
+    def test_qwen2_video_frames(self, family, shape):
+        clip = mp4_clip(*shape, fps=10)
+        with serving(family, "off") as processor:
+            made = processor.sglang._processor.video_processor(
+                self.makers_video(family, clip)[0],
+                do_resize=False,
+                do_sample_frames=False,
+                return_tensors="pt",
+            )
+        ours, stock = self.fixed("qwen2_video_frames", family, [], [clip]), self.stock(family, [], [clip])
+        errors = [
+            (one["items"][0]["feature"] - made["pixel_values_videos"]).abs().max() for one in (ours, stock)
+        ]
+        self.assertTrue(errors[0] < 0.01 < 0.1 < errors[1], errors)
+
     def test_qwen3_video_size(self):
         clip = mp4_clip(1280, 720, 4, fps=2)
         frames, _, _ = self.makers_video("qwen3_vl", clip)
@@ -174,16 +230,16 @@ class TestVideos(FixTestCase):
             pixels = processor.sglang._processor.video_processor
             made = pixels(frames, do_resize=False, do_sample_frames=False, return_tensors="pt")
         difference = (result["items"][0]["feature"].float() - made["pixel_values_videos"]).abs()
-        # The older line has only a bilinear resize.
-        self.assertLess(difference.mean() if is_old_line() else difference.max(), 0.01)
+        self.assertLess(difference.max(), 0.01)
 
     @parameterized.expand(
         [(None, 12372), ({"size": {"shortest_edge": 4096, "longest_edge": 1 << 25}}, 16812)]
     )
+    @pytest.mark.slow
     def test_qwen3_video_size_keeps_the_limit_on_a_clip(self, raised, tokens):
         clip = join_clips(*[mp4_clip(1280, 720, 8, fps=2)] * 15)  # 60 seconds
         options = {"mm_process_config": {"video": raised}} if raised else {}
-        with serving("qwen3_vl", "on,+fixes", **options) as processor:
+        with serving("qwen3_vl", "on", **options) as processor:
             result = processor.prepared([], [clip])
             self.assertIn("qwen3_video_size", parts.used())
             pixels = processor.sglang._processor.video_processor
@@ -237,7 +293,7 @@ class TestVideos(FixTestCase):
             with mock.patch("sglang_vl_fastpath.patches.fixes.long_videos.MOST_FRAMES", 8):
                 self.assertRaises(ValueError, self.fixed, "long_videos", family, *request, options=options)
 
-    @pytest.mark.slow
+    @pytest.mark.rare
     def test_108_seconds_of_1080p(self):
         """Under the real limit, on the family that prepares this clip fastest."""
         request = [], [join_clips(*[mp4_clip(1920, 1080, 8, fps=2)] * 27)]
@@ -317,7 +373,7 @@ class TestAllFixes(FixTestCase):
         images = [IMAGE, encode_image(picture(300, 200)), png(picture(90, 70).convert("RGBA"))]
         images += [png(picture(90, 70).convert(mode)) for mode in ("L", "P", "1")]
         # Every video of Qwen2.5-VL and Qwen3-VL has a fault.
-        videos = [mp4_clip(96, 64, 12, fps=3)] * (family in ("qwen2_vl", "glm4v"))
+        videos = [mp4_clip(336, 336, 4, fps=2)] * (family in ("qwen2_vl", "glm4v"))
         with serving(family, "exact,+fixes") as processor:
             result = processor.prepared(images, videos)
             self.assertEqual(parts.used() & FIXES, set())

@@ -22,6 +22,7 @@ from unittest import mock
 import psutil
 import torch
 from parameterized import parameterized
+from PIL import ExifTags
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.media.cache import entries, sources, visit
@@ -256,6 +257,20 @@ class TestResults(CacheTestCase):
             with mock.patch.object(home, "get_image_bytes", fetch):
                 processor.prepared([url, url, IMAGES[1]])
             assert_identical((processor.prepared(IMAGES[:1]), versions), (right, []))
+
+    @parameterized.expand(PROCESSORS)
+    def test_pillow_images_that_differ_only_in_their_orientation(self, family):
+        def turned(orientation):
+            image = picture(448, 320)
+            image.getexif()[ExifTags.Base.Orientation] = orientation
+            image.info["exif"] = image.getexif().tobytes()
+            return image
+
+        found = []
+        for setting in ("off", "exact"):
+            with serving(family, setting) as processor:
+                found.append([processor.prepared([turned(one)]) for one in (6, 1, 3, 6)])
+        assert_identical(*found)
 
     def test_equal_bytes_with_other_options(self):
         _, video = media_types()

@@ -3,12 +3,14 @@
 import hashlib
 import random
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
 from parameterized import parameterized
 from PIL import Image
 
+from sglang_vl_fastpath.patches.fixes import image_limits
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS, family_named
@@ -68,7 +70,7 @@ class TestImages(FixTestCase):
         product((0, 64), ({"images_config": {"max_pixels": 100000}}, {"text": "<image> is a tag"}))
     )
     def test_a_wrong_content_hash_is_refused(self, sglangs_cache, fields):
-        with serving("qwen3_vl", "on,+fixes", mm_preprocess_cache_size_mb=sglangs_cache) as processor:
+        with serving("qwen3_vl", "on", mm_preprocess_cache_size_mb=sglangs_cache) as processor:
             fields = fields | {"text": processor.family.prompt(1) + fields.get("text", "")}
             right, wrong = (f"sha256:{hashlib.sha256(data).hexdigest()}" for data in (IMAGE, b"another"))
             expected = [[1, 16, 22]] if "images_config" in fields else [[1, 30, 40]]
@@ -77,6 +79,16 @@ class TestImages(FixTestCase):
             )
             with self.assertRaisesRegex(ValueError, "hash"):
                 processor.prepared([IMAGE], mm_content_hashes=[wrong], **fields)
+
+    @parameterized.expand(product(TOWERS[1:], ("on", "on,-media_cache")))
+    def test_many_tiny_images_are_refused_before_any_is_enlarged(self, family, setting):
+        images = [png(picture(56, 56, seed)) for seed in range(12)]
+        with (
+            serving(family, setting) as processor,
+            mock.patch.object(image_limits, "resize", side_effect=AssertionError),
+            self.assertRaisesRegex(ValueError, "min_pixels would enlarge"),
+        ):
+            processor.prepared(images, images_config={"min_pixels": 12845056})
 
     def test_one_image_under_several_limits(self):
         limits = {"max_pixels": [100000, None, 200704]}
@@ -147,14 +159,14 @@ class TestVideos(FixTestCase):
             (thin, {"max_pixels": 50000}, 50000),
             (small, {}, 140000),
         ]
-        with serving(family, "on,+fixes", **server) as processor:
+        with serving(family, "on", **server) as processor:
             for clip, option, most in asked:
                 with self.subTest((option, most)):
                     result = processor.prepared([], [clip], video_config=option)
                     self.assertTrue(most / 2 < pixels_of(family, result) <= most, grids(result))
 
     def test_a_long_small_clip_is_still_enlarged_on_qwen3(self):
-        with serving("qwen3_vl", "on,+fixes") as processor:
+        with serving("qwen3_vl", "on") as processor:
             result = processor.prepared([], [mp4_clip(96, 64, 200, fps=2)])
         self.assertEqual(grids(result), [[100, 18, 26]])
 
@@ -165,12 +177,40 @@ class TestVideos(FixTestCase):
         )
         assert_identical(result, self.stock("qwen2_vl", *request, options=options))
 
+    @parameterized.expand(TOWERS[1:])
+    def test_loosely_spelt_options_are_read_as_they_were_meant(self, family):
+        meant = [
+            ({"size": {"longest_edge": None, "shortest_edge": None}, "max_pixels": 0}, {}),
+            ({"fps": 0, "max_frames": -1, "min_pixels": -1, "total_pixels": ""}, {}),
+            ({"fps": "1", "max_pixels": "150000"}, {"fps": 1, "max_pixels": 150000}),
+            ({"max_frames": 1}, {"max_frames": 2}),
+            ({"size": {"height": 336, "width": "448"}}, {"max_pixels": 336 * 448}),
+            ({"resized_height": 336, "resized_width": 448, "raw_fps": 9}, {"max_pixels": 336 * 448}),
+            ({"size": [336, 448], "min_frames": 2}, {"max_pixels": 336 * 448}),
+            ({"size": 384}, {"max_pixels": 384 * 384}),
+            ({"size": {"max_pixels": 150000}}, {"max_pixels": 150000}),
+        ]
+        request = [IMAGE], [mp4_clip(640, 480, 8, fps=2)]
+        with serving(family, "on") as processor:
+            usual = grids(processor.prepared(*request))
+            for loose, exact in meant:
+                with self.subTest(loose):
+                    found, expected = (
+                        processor.prepared(*request, mm_processor_kwargs=one) for one in (loose, exact)
+                    )
+                    assert_identical(found, expected)
+                    self.assertEqual(grids(found) == usual, not exact)
+
     @parameterized.expand(TOWERS[2:])
     def test_other_options_are_refused_by_name(self, family):
-        names = ("resized_height", "resized_width", "min_frames", "video_start", "video_end", "raw_fps")
-        wrong = [{name: 2} for name in names] + [{"size": 5}, {"size": {"height": 5}}, {"nframes": 1}]
+        names = ("video_start", "video_end")
+        wrong = [{name: 2} for name in names] + [
+            {"size": "large"},
+            {"size": {"depth": 5}},
+            {"nframes": "all"},
+        ]
         wrong += [{"size": {"longest_edge": "x"}}]
-        with serving(family, "on,+fixes") as processor:
+        with serving(family, "on") as processor:
             for option in wrong:
                 with self.subTest(option), self.assertRaisesRegex(ValueError, next(iter(option))):
                     processor.prepared([], [gif_clip(64, 64, 4)], mm_processor_kwargs=option)
@@ -185,11 +225,11 @@ class TestGlmServerLimits(FixTestCase):
         media = ([IMAGE], []) if kind == "image" else ([], [CLIP])
         pixels = pixels_of(family, self.fixed("glm_server_limits", family, *media, options=options))
         self.assertTrue(140000 < pixels <= 200704, pixels)
-        with serving(family, "on,+fixes", **options) as processor:
+        with serving(family, "on", **options) as processor:
             for asked, most in ((10**7, pixels), (100000, 100000)):
                 result = processor.prepared(*media, mm_processor_kwargs={"max_pixels": asked})
                 self.assertTrue(most // 2 < pixels_of(family, result) <= most)
-        with serving(family, "on", **options) as processor:
+        with serving(family, "on,-fixes", **options) as processor:
             self.assertRaisesRegex(ValueError, r"_pixels.*\+glm_server_limits", processor.prepared, *media)
 
 
@@ -221,17 +261,18 @@ def sound_request(rng, family):
 class TestNoFixHurts(FixTestCase):
     @parameterized.expand((*TOWERS, "glm46v"))
     def test_a_request_without_a_fault_gets_stocks_result(self, family):
-        """Every video has the faults of two fixes, which must still serve it."""
+        """Every video has the faults of three fixes, which must still serve it."""
         rng = random.Random(0)
         requests = [sound_request(rng, family) for _ in range(25)]
         results = {}
-        for setting in ("off", "exact,+fixes,-video_time,-qwen3_video_size", "on,+fixes"):
+        for setting in ("off", "exact,+fixes,-video_time,-qwen3_video_size,-qwen2_video_frames", "on"):
             with serving(family, setting) as processor:
                 results[setting] = [
                     outcome(processor.prepared, *media, **fields) for media, fields in requests
                 ]
                 self.assertLessEqual(
-                    parts.used() & FIXES, {"request_options", "video_time", "qwen3_video_size"}
+                    parts.used() & FIXES,
+                    {"request_options", "video_time", "qwen3_video_size", "qwen2_video_frames"},
                 )
                 self.assertEqual("request_options" in parts.used(), setting != "off")
         for number, (stock, fixed, with_all) in enumerate(zip(*results.values())):
@@ -252,7 +293,7 @@ class TestNoFixHurts(FixTestCase):
             "nframes": (2, 7, 500),
         }
         choices |= {"max_frames": (2, 5), "size": ({"longest_edge": 5000},)}
-        with serving(family, "on,+request_options,+qwen3_video_size") as processor:
+        with serving(family, "on") as processor:
             for _ in range(30):
                 limits = {key: rng.choice(choices[key]) for key in rng.sample(sorted(choices), 2)}
                 with self.subTest(limits):

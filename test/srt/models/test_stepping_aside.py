@@ -23,7 +23,7 @@ class TestSteppingAside(TestCase):
         arguments = parts.tower_inputs(tower, GRID)
         with UNCOVERED[name](tower):
             stock = tower(*arguments)
-        with parts.setting("on"), UNCOVERED[name](tower):
+        with parts.setting("on,-fixes"), UNCOVERED[name](tower):
             assert_identical(tower(*arguments), stock)
             self.assertLessEqual(parts.used(), {"cu_seqlens"})
 
@@ -66,7 +66,7 @@ class TestSteppingAside(TestCase):
 
         tower = build(family)
         with get_exec().deterministic.override(**setting):
-            assert_identical(run(tower, "on"), (run(tower, "off")[0], {f"{family}_layout"}))
+            assert_identical(run(tower, "on,-fixes"), (run(tower, "off")[0], {f"{family}_layout"}))
             with parts.setting("on"):
                 states = {patch.state for patch in sglang_vl_fastpath.status() if patch.kind == "rounding"}
         self.assertEqual(states, {"off"})
@@ -75,7 +75,7 @@ class TestSteppingAside(TestCase):
     def test_gradients_keep_the_in_place_kernels_out(self, family):
         tower = build(family)
         with torch.enable_grad():
-            assert_identical(run(tower, "on"), (run(tower, "off")[0], {f"{family}_layout"}))
+            assert_identical(run(tower, "on,-fixes"), (run(tower, "off")[0], {f"{family}_layout"}))
 
     def test_settings_for_determinism_that_cannot_be_read_select_exact(self):
         tower = build("qwen2_vl")
@@ -86,7 +86,7 @@ class TestSteppingAside(TestCase):
     def test_a_norm_with_unusual_options_keeps_its_own_code(self):
         tower = build("qwen2_5_vl")
         tower.blocks[1].norm1.variance_size_override = 32
-        assert_identical(run(tower, "on"), (run(tower, "off")[0], {"qwen2_5_vl_layout"}))
+        assert_identical(run(tower, "on,-fixes"), (run(tower, "off")[0], {"qwen2_5_vl_layout"}))
 
     def test_a_forward_never_compiles(self):
         tower = build("qwen2_vl")
@@ -104,4 +104,6 @@ class TestSteppingAside(TestCase):
     def test_a_hooked_position_table_is_still_called(self, family, name):
         tower = build(family)
         getattr(tower, name).register_forward_hook(lambda _, args, out: out * 2)
-        assert_identical(run(tower, f"on,-{family}_norm"), (run(tower, "off")[0], {f"{family}_layout"}))
+        assert_identical(
+            run(tower, f"on,-fixes,-{family}_norm"), (run(tower, "off")[0], {f"{family}_layout"})
+        )

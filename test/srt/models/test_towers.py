@@ -32,7 +32,7 @@ class TestOutputs(TestCase):
         tower = build(family, dtype, **real_depth(family))
         stock, _ = run(tower, "off")
         assert_identical(run(tower, "exact"), (stock, {f"{family}_layout"}))
-        ours, used = run(tower, "on")
+        ours, used = run(tower, "on,-fixes")
         self.assertEqual(used, tower_patches(family))
         assert_within_rounding(ours, stock, run(build(family, torch.float32, **real_depth(family)), "off")[0])
 
@@ -83,7 +83,7 @@ class TestOutputs(TestCase):
         with recording([tower.blocks[1]]) as calls:
             stock, _ = run(tower, "off")
         self.assertTrue(10_000 < calls[0][0].abs().max() < 65_504)
-        ours, used = run(tower, "on")
+        ours, used = run(tower, "on,-fixes")
         self.assertEqual(used, tower_patches(family))
         assert_within_rounding(ours, stock, run(large(torch.float32), "off")[0])
 
@@ -136,7 +136,7 @@ class TestAttentionArguments(TestCase):
                 call[name] = torch.cat([call[name]] * 2, dim=-1)
         assert_identical(record("exact"), stock, strides=True)
 
-        for ours, theirs in zip(record("on"), stock, strict=True):
+        for ours, theirs in zip(record("on,-fixes"), stock, strict=True):
             for name in {0, "q", "k", "v"} & theirs.keys():  # on purpose: activations may differ by rounding
                 torch.testing.assert_close(
                     ours[name], theirs[name], rtol=0.02, atol=1e-4 if short_path else 0.25

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from importlib import resources
 from itertools import product
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 from parameterized import parameterized
 from PIL import Image
 
+from sglang_vl_fastpath.media import in_order
 from sglang_vl_fastpath.patcher import applied
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
@@ -19,7 +21,7 @@ from sglang_vl_fastpath.testing.parts import grids
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from support import needs_sglang, outcome
 from support.faults import numbered_clip, serving
-from support.fixes import FixTestCase, is_old_line, png
+from support.fixes import FixTestCase, features, is_old_line, png
 
 TIMED = ("qwen3_vl", "glm4v", "glm46v")
 REORDERED = [("mpegts", 3, "libx264"), ("avi", 2, "libx264")]
@@ -51,7 +53,7 @@ class TestFrameOrder(FixTestCase):
         self.assertEqual(self.numbers_of("qwen2_vl", result)[:5], [0, 5, 10, 15, 20])
 
     def test_mpeg_ps_whose_packets_lack_times(self):
-        with serving("qwen3_vl", "on,+fixes") as processor:
+        with serving("qwen3_vl", "on") as processor:
             found, expected = (
                 processor.prepared([], [numbered_clip(100, kind, 2)]) for kind in ("vob", "mp4")
             )
@@ -65,10 +67,22 @@ class TestFrameOrder(FixTestCase):
         expected = np.linspace(5, 99, 20, dtype=int).clip(20).tolist()
         self.assertEqual(self.numbers_of("qwen2_vl", result), expected)
 
+    @parameterized.expand([("mpegts", 0), ("mpegts", 5), ("avi", 0)])
+    def test_a_clip_without_b_frames_is_left_to_stocks_seeks(self, format, skip):
+        clip = numbered_clip(100, format, skip=skip)
+        with (
+            serving("qwen2_vl", "exact,+frame_order") as processor,
+            mock.patch.object(in_order, "_decoded", wraps=in_order._decoded) as decoded,
+        ):
+            ours = outcome(processor.prepared, [], [clip])
+            self.assertNotIn("frame_order", parts.used())
+        self.assertLess(decoded.call_count, 20)  # up to its first key frame
+        assert_identical(features(ours), features(self.stock("qwen2_vl", [], [clip])))
+
     @parameterized.expand(["qwen3_vl", "glm4v"])
     def test_the_clips_on_which_stocks_seeks_depend_on_ffmpeg(self, family):
         clip = Path(__file__).with_name("clips").joinpath("repeated_frame_85.ts").read_bytes()
-        with mock.patch("os.cpu_count", return_value=16), serving(family, "on,+fixes") as processor:
+        with mock.patch("os.cpu_count", return_value=16), serving(family, "on") as processor:
             self.assertEqual(len(grids(processor.prepared([], [clip]))), 1)
             self.assertIn("frame_order", parts.used())
 
@@ -76,7 +90,7 @@ class TestFrameOrder(FixTestCase):
     def test_without_the_fix_the_log_names_it(self, family, kind):
         with (
             mock.patch.object(applied, "_reported", set()),
-            serving(family, "on") as processor,
+            serving(family, "on,-fixes") as processor,
             self.assertLogs("sglang_vl_fastpath") as logs,
         ):
             try:
@@ -84,6 +98,38 @@ class TestFrameOrder(FixTestCase):
             except ValueError as error:
                 self.assertRegex(str(error), r"^(?!.*damaged).*\+frame_order")
         self.assertTrue(any("+frame_order or +fixes" in line for line in logs.output))
+
+
+@needs_sglang
+class TestTrimmedVideos(FixTestCase):
+    """`ffmpeg -ss 1.7 -c copy` made the file from a `numbered_clip` of 60 frames with open groups of 15."""
+
+    CLIP = resources.files("sglang_vl_fastpath.commands.verify").joinpath("trimmed.mkv").read_bytes()
+
+    def test_the_decoder_that_takes_over_from_a_full_gpu_starts_at_the_cut_too(self):
+        from sglang.srt.utils.video_decoder import VideoDecoderWrapper
+
+        found = []
+
+        def decode(reader, numbers, stock=VideoDecoderWrapper.get_frames_as_tensor):
+            found.append(stock(reader, numbers))
+            return stock(reader if is_old_line() else reader.on_cpu(), numbers)
+
+        with serving("qwen2_vl", "off,+trimmed_videos") as processor:
+            expected = processor.prepared([], [self.CLIP])
+            with mock.patch.object(VideoDecoderWrapper, "get_frames_as_tensor", decode):
+                assert_identical((processor.prepared([], [self.CLIP]), len(found)), (expected, 1))
+
+    @parameterized.expand(TOWERS)
+    def test_it_is_the_clip_from_the_cut_on(self, family):
+        clip = self.CLIP
+        found = self.fixed("trimmed_videos", family, [], [clip])
+        whole = self.stock(family, [], [numbered_clip(45)])
+        self.assertEqual(self.numbers_of(family, found), [15 + n for n in self.numbers_of(family, whole)])
+        assert_identical(found["input_ids"], whole["input_ids"])
+        with serving(family, "on") as processor:
+            found, whole = (processor.prepared([], [one]) for one in (clip, numbered_clip(45)))
+        assert_identical((found["input_ids"], found["positions"]), (whole["input_ids"], whole["positions"]))
 
 
 @needs_sglang
@@ -117,9 +163,9 @@ class TestSingleFrame(FixTestCase):
         steps = result["items"][0]["feature"].view(len(result["items"][0]["feature"]), 3, 2, -1)
         assert_identical(steps[:, :, 0].clone(), steps[:, :, 1].clone())
         self.assertEqual(self.stamps_of(family, result), [0.0] * (family == "qwen3_vl"))
-        with serving(family, "on,+fixes") as processor:
-            self.assertEqual(grids(processor.prepared([], [numbered_clip(1, "avi", 2)]))[0][0], 1)
         with serving(family, "on") as processor:
+            self.assertEqual(grids(processor.prepared([], [numbered_clip(1, "avi", 2)]))[0][0], 1)
+        with serving(family, "on,-fixes") as processor:
             self.assertRaisesRegex(ValueError, r"one frame.*\+single_frame", processor.prepared, [], [clip])
 
 
@@ -136,7 +182,7 @@ class TestFrameLists(FixTestCase):
         else:
             decoded = [picture_of(one) for one in jpegs]
             assert_identical(result, self.stock(family, [], [[*decoded, decoded[-1]]]))
-        with serving(family, "on") as processor:
+        with serving(family, "on,-fixes") as processor:
             for video in (sequence(jpegs), [data_url(one) for one in jpegs]):
                 self.assertRaisesRegex(ValueError, r"\+frame_lists", processor.prepared, [], [video])
 
@@ -173,7 +219,7 @@ class TestFrameLists(FixTestCase):
         from sglang.srt.managers.io_struct import VideoData
 
         video = sequence([encode_image(frame) for frame in FRAMES * 2])
-        with serving(family, "on,+fixes", mm_process_config={"video": {"max_frames": 8}}) as processor:
+        with serving(family, "on", mm_process_config={"video": {"max_frames": 8}}) as processor:
             own = VideoData(video, preprocess_kwargs={"max_frames": 4})
             self.assertEqual([grids(processor.prepared([], [one]))[0][0] for one in (video, own)], [4, 2])
             if not is_old_line():  # which has no limit on decoded bytes
@@ -188,7 +234,7 @@ class TestFrameLists(FixTestCase):
             sequence([jpeg, encode_image(picture(64, 64))]),
             [data_url(jpeg), {"format": "processor_output"}],
         ]
-        with serving(family, "on,+fixes") as processor:
+        with serving(family, "on") as processor:
             for number, video in enumerate(bad):
                 with self.subTest(number):
                     self.assertRaises(ValueError, processor.prepared, [], [video])

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL import ExifTags, Image
 
 from sglang_vl_fastpath.media.cache.entries import Entry, Part
 from sglang_vl_fastpath.patcher.sites import Site
@@ -38,7 +39,8 @@ async def prepare(
     if len(claimed) != len(digests) or any(a not in (None, b) for a, b in zip(claimed, digests)):
         return await site.original(self, media_data, **options)  # which says what is wrong with them
     names = [self._artifact_key(digest, one) for digest, one in zip(digests, media_data)]
-    keys = [plan.visit.key(name, "image") for name in names]
+    turns = [_orientation(plan.snapshots[id(one)].data) for one in media_data]
+    keys = [plan.visit.key(name, "image", turn) for name, turn in zip(names, turns)]
     if new := await plan.visit.look_up(keys):
         given = dict(zip(keys, media_data))
         made = await site.original(self, [given[key] for key in new])
@@ -53,6 +55,11 @@ async def prepare(
         )
         for digest, name, entry in zip(digests, names, entries)
     ]
+
+
+def _orientation(image: object) -> object:
+    """Stock turns a Pillow image by this tag, which its digest leaves out. A file's digest covers it."""
+    return image.getexif().get(ExifTags.Base.Orientation) if isinstance(image, Image.Image) else None
 
 
 async def _keep(plan: Plan, artifacts: dict[str, upstream.Artifact]) -> None:

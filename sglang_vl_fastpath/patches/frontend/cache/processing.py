@@ -27,6 +27,8 @@ def process_mm_data(site: Site, self: upstream.Caching, *args: object, **options
         _prepare_the_new(site, self, plan, processor, options)
         plan.check_size()
     parts = {k: [plan.visit.found[slot.key].part(slot.key) for slot in plan.slots[k]] for k in KINDS}
+    if images := options.get("images"):  # from whose sizes stock goes on to count a prompt's tokens
+        images[:] = [job.stand_in(*part.size) for part in parts["image"]]
     ids = _ids(self, processor, prompt, parts, options)
     result = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     for kind, some in parts.items():
