@@ -17,6 +17,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    # SGLang 0.5 writes a CPU's choices to the environment, which the pretend cards' processes would inherit.
+    items.sort(key=lambda item: item.path.name != "test_cards.py")
     for item in items:
         if item.path.parent.name in ("servers", "tools") or item.get_closest_marker("rare"):
             item.add_marker("slow")
