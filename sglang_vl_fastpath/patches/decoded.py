@@ -5,6 +5,7 @@ import importlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -35,8 +36,9 @@ def wrap_decoder(reader: Any, wrap: Callable[[Any], object]) -> Any:
     """Also the decoder that SGLang 1.0 opens on the CPU when the GPU is full."""
     reader._decoder, reader._num_decode_threads = wrap(reader._decoder), 1  # so that stock opens no other
     if hasattr(reader, "on_cpu"):
-        reopen: Any = weakref.WeakMethod(reader.on_cpu)  # a cycle would keep the decoder open
-        reader.on_cpu = lambda: wrap_decoder(reopen()(), wrap)
+        # An earlier wrap's, or stock's own. A cycle through `reader` would keep the decoder open.
+        reopen = vars(reader).get("on_cpu") or partial(type(reader).on_cpu, weakref.proxy(reader))
+        reader.on_cpu = lambda: wrap_decoder(reopen(), wrap)
     return reader
 
 

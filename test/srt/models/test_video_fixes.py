@@ -120,6 +120,15 @@ class TestTrimmedVideos(FixTestCase):
             with mock.patch.object(VideoDecoderWrapper, "get_frames_as_tensor", decode):
                 assert_identical((processor.prepared([], [self.CLIP]), len(found)), (expected, 1))
 
+    def test_a_clip_that_is_cut_down_to_one_frame(self):
+        with (
+            serving("qwen2_vl", "on") as processor,
+            mock.patch.object(in_order, "known_times", return_value=[4.4]),
+        ):
+            [[steps, _, _]] = grids(processor.prepared([], [self.CLIP]))
+            self.assertLessEqual({"trimmed_videos", "single_frame"}, parts.used())
+        self.assertEqual(steps, 1)
+
     @parameterized.expand(TOWERS)
     def test_it_is_the_clip_from_the_cut_on(self, family):
         clip = self.CLIP
