@@ -3,9 +3,7 @@
 qwen-vl-utils, with which the models were trained, rounds the numbers and resizes bicubically.
 """
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +14,7 @@ from sglang_vl_fastpath.patches import upstream
 from sglang_vl_fastpath.patches.decoded import Prepared, Recipe
 from sglang_vl_fastpath.patches.fixes import video_limits
 from sglang_vl_fastpath.patches.fixes.call import Call
-
-Config = Mapping[str, Any]
+from sglang_vl_fastpath.patches.fixes.video_limits import Config
 
 
 def for_qwen2(call: Call, reader: upstream.Reader, config: Config) -> Recipe | None:
