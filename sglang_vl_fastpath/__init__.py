@@ -3,10 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from sglang_vl_fastpath.catalog import engines
 from sglang_vl_fastpath.patcher import children
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import STRICT, VARIABLE, wants_strict
-from sglang_vl_fastpath.patches import engines
 
 if TYPE_CHECKING:
     from sglang_vl_fastpath.ops import compute_cu_seqlens_from_grid_numpy

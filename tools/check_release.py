@@ -22,9 +22,9 @@ os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 from releases import recording
 from releases.trees import DIGESTS, Trees, fetch, folders_of, locate
+from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher import interfaces, matching, source
 from sglang_vl_fastpath.patcher.records import Patch, guarding, package_of
-from sglang_vl_fastpath.patches import PATCHES, RECORDS
 
 TARGETS = list(dict.fromkeys(target for patch in RECORDS for target in patch.digested))
 

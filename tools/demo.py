@@ -16,10 +16,10 @@ import aiohttp
 import requests
 
 from demos import gains, own_files, servers
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.commands.bench import client
 from sglang_vl_fastpath.commands.bench.arguments import refuse_reserved_flags
 from sglang_vl_fastpath.patcher.settings import switched_off
-from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.server import ServerError
 

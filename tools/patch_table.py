@@ -6,10 +6,10 @@ from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
+from sglang_vl_fastpath.catalog import PATCHES, RECORDS, coverage
+from sglang_vl_fastpath.common.known import KNOWN
 from sglang_vl_fastpath.patcher.engine import Engine, Status
 from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.patches import PATCHES, RECORDS, coverage
-from sglang_vl_fastpath.patches.known import KNOWN
 
 PAGE = Path(__file__).parents[1] / "docs" / "patches.md"
 MARK = "<!-- tools/patch_table.py writes the rest of this page -->\n"

@@ -19,8 +19,8 @@ os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 import aiohttp
 
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.patcher.settings import switched_off
-from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.parts import checkpoint

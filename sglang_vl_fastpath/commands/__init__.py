@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.commands import status
+from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.patcher.settings import VARIABLE
-from sglang_vl_fastpath.patches import PATCHES
-from sglang_vl_fastpath.patches.model import Model
 
 
 def _run_with_sglang(

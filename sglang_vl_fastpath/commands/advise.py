@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sglang_vl_fastpath.catalog import PATCHES, coverage
+from sglang_vl_fastpath.catalog.engines import patching
 from sglang_vl_fastpath.commands import checkpoint
 from sglang_vl_fastpath.commands.measure.main import measure
 from sglang_vl_fastpath.commands.measure.sides import Subject
-from sglang_vl_fastpath.media.shared_memory import SHM
+from sglang_vl_fastpath.common.families import tower_of
+from sglang_vl_fastpath.common.model import ELSEWHERE, Model
 from sglang_vl_fastpath.patcher.settings import FIXES, without_strict
-from sglang_vl_fastpath.patches import PATCHES, coverage
-from sglang_vl_fastpath.patches.engines import patching
-from sglang_vl_fastpath.patches.families import tower_of
-from sglang_vl_fastpath.patches.model import ELSEWHERE, Model
+from sglang_vl_fastpath.processor.shared_memory import SHM
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sglang_vl_fastpath.patches import describing
-from sglang_vl_fastpath.patches.model import Model
+from sglang_vl_fastpath.common import describing
+from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.testing.environment import has_gpu
 
 _NATIVE = ("--model-impl", "sglang")  # `auto` chooses the same for our models, after importing all others

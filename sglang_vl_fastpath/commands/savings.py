@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from sglang_vl_fastpath.commands.remote import Figures, Remote, RemoteError, ranks_of
-from sglang_vl_fastpath.media.cache.budget import VARIABLE as BUDGET
 from sglang_vl_fastpath.patcher.settings import VARIABLE
+from sglang_vl_fastpath.processor.cache.budget import VARIABLE as BUDGET
 
 _KINDS = ("image", "video")
 _WORTH_A_CHANGE = 0.02  # of all patches, or of all items

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.catalog import coverage
+from sglang_vl_fastpath.common.known import KNOWN
+from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import VARIABLE, wants_strict
-from sglang_vl_fastpath.patches import coverage
-from sglang_vl_fastpath.patches.known import KNOWN
-from sglang_vl_fastpath.patches.model import Model
 
 _PLUGIN = "sglang_vl_fastpath"
 

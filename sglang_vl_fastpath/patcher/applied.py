@@ -1,7 +1,9 @@
 """A patch at run time: what its adapters ask and tell it."""
 
+import contextlib
 import pkgutil
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from sglang_vl_fastpath.patcher import children, live, metrics
@@ -9,7 +11,18 @@ from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.records import Patch
 
 _MOST_REASONS = 32
-_reported: set[str] = set()  # the fixes whose fault this process has met while they were off
+_is_counting = True
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Around a trial at the start, whose calls are no user's."""
+    global _is_counting
+    _is_counting = False
+    try:
+        yield
+    finally:
+        _is_counting = True
 
 
 class Registry(Protocol):
@@ -70,30 +83,25 @@ class AppliedPatch:
         """Whether the setting came from the process that started this one, as for its other children."""
         return children.inherited == self._registry.setting
 
+    def successor(self) -> "AppliedPatch | None":
+        """This patch as it is now in force, for an object that outlives a change of the setting."""
+        return self._registry.in_force(self.record.name)
+
+    def is_needed_by(self, name: str) -> bool:
+        return self.record.name in self._registry.record(name).dependencies
+
     def sibling(self, name: str) -> "AppliedPatch | None":
         """Another patch, if it is in force. One of the two records must declare the dependency."""
-        if name not in self.record.uses and self.record.name not in self._registry.record(name).dependencies:
+        if name not in self.record.uses and not self.is_needed_by(name):
             raise KeyError(f"{self.record.name} does not declare that it uses {name}")
         return self._registry.in_force(name)
 
-    def corrects(self, name: str) -> bool:
-        """The request at hand has the fault that the fix `name` is for. While that is off, say so once."""
-        metrics.FAULTS.add(1, name)
-        if fix := self.sibling(name):
-            fix.ran()
-        elif name not in _reported:
-            _reported.add(name)
-            why = self._registry.record(name).why
-            logger.info("a request met a fault of SGLang's that +%s or +fixes corrects. %s", name, why)
-        return fix is not None
-
-    def cares_about(self, name: str) -> bool:
-        """Whether a fault that is costly to find is still worth looking for."""
-        return metrics.is_started or name not in _reported or self.sibling(name) is not None
-
     def ran(self) -> None:
-        self.tried()
-        metrics.FAST_CALLS.add(1, self.record.name)
+        if _is_counting:
+            self.tried()
+            metrics.FAST_CALLS.add(1, self.record.name)
+            if self.record.kind == "fix":
+                metrics.FAULTS.add(1, self.record.name)
 
     def tried(self) -> None:
         """The patch serves a call, and only its outcome will show whether that made it faster."""
@@ -104,14 +112,14 @@ class AppliedPatch:
     def step_aside(self, reason: str) -> None:
         """Say, once for each reason, that stock's code serves a call."""
         self.left()
-        if reason in self.left_to_stock or len(self.left_to_stock) < _MOST_REASONS:
+        if _is_counting and (reason in self.left_to_stock or len(self.left_to_stock) < _MOST_REASONS):
             self.left_to_stock[reason] += 1
             if self.left_to_stock[reason] == 1 and reason not in (self.unused, self.idle):
                 logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
 
     def left(self) -> None:
         """Count a call that stock's code serves, for a reason too ordinary to log."""
-        metrics.STOCK_CALLS.add(1, self.record.name)
+        metrics.STOCK_CALLS.add(_is_counting, self.record.name)
 
     def warn(self, reason: str) -> None:
         """Say, once, that stock's code serves every call, although the patch is in place."""

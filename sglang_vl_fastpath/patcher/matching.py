@@ -50,7 +50,9 @@ def match(patch: Patch, folders: Folders, recorded: Recorded) -> dict[str, bool]
         problem for protocol in (*patch.reads, *gated) for problem in interfaces.problems(protocol, folders)
     ]
     if found:
-        raise Mismatch(f"{', '.join(found)}. {_advice(host, _releases_for(patch, recorded[host]))}")
+        raise Mismatch(
+            f"{', '.join(found)}. {_advice(host, _releases_for(patch, recorded[host]) or recorded[host])}"
+        )
     return traits
 
 

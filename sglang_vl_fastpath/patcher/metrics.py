@@ -50,4 +50,4 @@ APPLIED = Metric(
 )
 FAST_CALLS = Metric("Counter", "fast_calls", "Calls that a patch served.", "patch")
 STOCK_CALLS = Metric("Counter", "stock_calls", "Calls that a patch left to SGLang's own code.", "patch")
-FAULTS = Metric("Counter", "faults", "Times that a request met the fault of a fix, on or off.", "fix")
+FAULTS = Metric("Counter", "faults", "Times that a fix acted.", "fix")

@@ -55,13 +55,7 @@ def _find(node: Any, target: str) -> Any:
 
 
 def _excerpt(node: ast.AST, word: str) -> ast.Module:
-    """The simple statements and the conditions that mention the variable `word`, in their order.
-
-    The word `await` picks all that can wait for an event loop.
-    """
-    if word == "await":
-        waits = (ast.Await, ast.AsyncWith, ast.AsyncFor)
-        return ast.Module([ast.Pass() for part in ast.walk(node) if isinstance(part, waits)], [])
+    """The simple statements and the conditions that mention the variable `word`, in their order."""
     parts: list[ast.stmt] = []
     for part in sorted((n for n in ast.walk(node) if isinstance(n, ast.stmt)), key=lambda n: n.lineno):
         part = ast.Expr(part.test) if isinstance(part, ast.If | ast.While) else part

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sglang_vl_fastpath.patches import families
+from sglang_vl_fastpath.common import families
 
 
 @dataclass(frozen=True)

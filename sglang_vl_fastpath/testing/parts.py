@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.media import byte_tables
+from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.testing.checkpoints import randomize, write_checkpoint
 from sglang_vl_fastpath.testing.environment import has_gpu, use_cpu_platform
@@ -150,7 +150,7 @@ def capture_graphs(tower: Any, sizes: Sequence[int]) -> None:
     """What a starting server does under `+tower_graph`, for other numbers of patches."""
     from sglang.srt.model_executor.model_runner_components import load_model_utils  # noqa: F401 (the patch's)
 
-    from sglang_vl_fastpath.patches.towers import graph
+    from sglang_vl_fastpath.towers import graph
 
     if patch := sglang_vl_fastpath._engine.applied("tower_graph"):
         graph.capture(patch, tower, sizes)
@@ -215,9 +215,7 @@ class Processor:
     @property
     def cache(self) -> Any:
         """The media cache, if this processor has one."""
-        from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
-
-        return cache_of(self.sglang)
+        return getattr(getattr(self.sglang, "fastpath", None), "cache", None)
 
     def close(self) -> None:
         self.sglang.shutdown()

@@ -18,7 +18,7 @@ from typing import Any, Self
 import psutil
 import requests
 
-from sglang_vl_fastpath.media.cache.folders import sweep
+from sglang_vl_fastpath.processor.cache.folders import sweep
 from sglang_vl_fastpath.testing import probe
 from sglang_vl_fastpath.testing.environment import add_probe, has_gpu, sglang_environment
 from sglang_vl_fastpath.testing.families import family_named

@@ -10,8 +10,8 @@ from unittest import mock
 from parameterized import parameterized
 
 from pretend_gpu.ledger import counting
-from sglang_vl_fastpath.media.cache import store
-from sglang_vl_fastpath.patches.frontend.cache import keeping as finishing
+from sglang_vl_fastpath.processor import pixels
+from sglang_vl_fastpath.processor.cache import store
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -83,11 +83,11 @@ class TestMediaCache(TestCase):
     def test_no_gpu_memory_is_held(self):
         made = []
 
-        def rows_of(*args, rows_of=finishing.rows_of):
-            made.append(weakref.ref((rows := rows_of(*args)).untyped_storage()))
-            return rows.clone() if rows.is_cpu else rows
+        def spy(*args, make=pixels.of_a_video):
+            made.append(weakref.ref((patches := make(*args)).feature.untyped_storage()))
+            return patches
 
-        with serving("qwen3_vl", "on") as processor, mock.patch.object(finishing, "rows_of", rows_of):
+        with serving("qwen3_vl", "on") as processor, mock.patch.object(pixels, "of_a_video", spy):
             for _ in range(3):
                 processor.prepared(videos=[clip()])
             gc.collect()

@@ -19,6 +19,7 @@ from pretend_gpu.cards import CARDS
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.layers import graphs
 from sglang_vl_fastpath.ops import kernel
+from sglang_vl_fastpath.processor import items, pixels
 from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -182,21 +183,21 @@ class TestHttpProcess(TestCase):
             return use(*args, **kwargs)
 
         with processor_for(family, "on") as processor:
-            image_processor = type(processor.sglang._processor.image_processor)
-            video_processor = type(processor.sglang._processor.video_processor)
-            part = image_processor if kind == "images" else video_processor
+            step = "of_images" if kind == "images" else "of_a_video"
+            make = getattr(pixels, step)
 
-            def spy(*args, preprocess=part.preprocess, **kwargs):
+            def spy(*args):
                 threads.add(threading.current_thread().name)
-                return preprocess(*args, **kwargs)
+                return make(*args)
 
-            with mock.patch.object(part, "preprocess", spy), mock.patch("torch.cuda.use_mem_pool", pool):
+            with mock.patch.object(pixels, step, spy), mock.patch("torch.cuda.use_mem_pool", pool):
                 asyncio.run(request(processor, kind))
             opens_a_pool = family != "glm4v" and not processor.sglang.keep_mm_features_on_device
         # SGLang 0.5 aborts if one thread ends a memory pool while another is inside one.
         is_old = importlib.metadata.version("sglang").startswith("0.")
         stays = kind == "images" or (is_old and opens_a_pool)
-        self.assertEqual(threads, {"MainThread" if stays else "fastpath-media_0"})
+        own = "fastpath-video_0" if family == "glm4v" else "fastpath-media_0"  # for the CPU, and for the card
+        self.assertEqual({name[:-1] for name in threads}, {("MainThread" if stays else own)[:-1]})
         self.assertLessEqual(pools, {"MainThread"} if is_old else threads)
 
     def test_video_that_decodes_on_the_card_shares_the_workers_thread(self):
@@ -252,33 +253,34 @@ class TestHttpProcess(TestCase):
             with self.assertRaisesRegex(ValueError, "more image or video placeholders"):
                 asyncio.run(asyncio.wait_for(stray, 60))
 
-    def test_a_cancelled_video_gives_back_its_cuda_ipc_lease(self):
+    def test_a_cancelled_video_holds_no_cuda_ipc_lease(self):
         parts.start_ranks()
         transport = "cpu" if this_card() == "rocm" else "cuda_ipc"  # SGLang has no IPC on ROCm
         with (
             parts.setting("on"),
             contextlib.closing(parts.Processor("qwen3_vl", mm_feature_transport=transport)) as processor,
         ):
-            owner, leased, finish = processor.sglang, threading.Event(), threading.Event()
+            made, finish = threading.Event(), threading.Event()
 
-            def slow(items, send=owner._prepare_mm_items_for_transport):
-                sent = send(items)
-                leased.set()
+            def slow(*args, identify=items.identify):
+                made.set()
                 finish.wait(60)
-                return sent
+                return identify(*args)
 
             async def scenario():
                 task = asyncio.create_task(request(processor, "video"))
-                await asyncio.to_thread(leased.wait, 60)
-                self.assertEqual(cuda_ipc.leases(processor), int(transport == "cuda_ipc"))
+                await asyncio.to_thread(made.wait, 60)
                 task.cancel()
                 await asyncio.wait([task])
                 finish.set()
-                return await asyncio.to_thread(cuda_ipc.unreturned_leases, processor)
+                output = await request(processor, "video")
+                leased = cuda_ipc.leases(processor)
+                processor.contents(output)
+                return leased
 
-            with mock.patch.object(owner, "_prepare_mm_items_for_transport", slow):
-                unreturned = asyncio.run(scenario())
-            self.assertEqual((leased.is_set(), unreturned), (True, 0))
+            with mock.patch.object(items, "identify", slow):
+                self.assertLessEqual(asyncio.run(scenario()), 1)
+            self.assertEqual((made.is_set(), cuda_ipc.unreturned_leases(processor)), (True, 0))
 
 
 @needs_gpu

@@ -15,15 +15,15 @@ from parameterized import parameterized
 
 import sglang_vl_fastpath
 from pretend_gpu.ledger import counting
+from sglang_vl_fastpath.catalog import summary
 from sglang_vl_fastpath.commands.verify.tower_checks import in_float32
+from sglang_vl_fastpath.common.known import KNOWN
 from sglang_vl_fastpath.layers import flow, graphs
 from sglang_vl_fastpath.ops import buckets
-from sglang_vl_fastpath.patches.known import KNOWN
-from sglang_vl_fastpath.patches.reporting import summary
-from sglang_vl_fastpath.patches.towers.plan import kept_on
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
+from sglang_vl_fastpath.towers.plan import kept_on
 from support import TestCase, needs_gpu, needs_sglang
 from support.cards import this_card
 

@@ -5,7 +5,7 @@ import torch
 from parameterized import parameterized
 
 from pretend_gpu.shapes import shapes_only
-from sglang_vl_fastpath.media import byte_tables
+from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from support import TestCase, needs_gpu, needs_sglang

@@ -4,17 +4,16 @@ from collections import Counter
 from pathlib import Path
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.catalog import RECORDS
+from sglang_vl_fastpath.catalog.reports import REPORTS
+from sglang_vl_fastpath.common.upstream import TRAITS
 from sglang_vl_fastpath.patcher import interfaces, matching, source
-from sglang_vl_fastpath.patches import RECORDS, upstream
-from sglang_vl_fastpath.patches.families import PROCESSORS
-from sglang_vl_fastpath.patches.frontend.records import FRONTEND_PATCHES
-from sglang_vl_fastpath.patches.naming import BASE_PROCESSOR
-from sglang_vl_fastpath.patches.reporting.records import REPORTS
-from sglang_vl_fastpath.patches.upstream import TRAITS
+from sglang_vl_fastpath.processor.fixes import CARRIERS, FIX_PATCHES
+from sglang_vl_fastpath.processor.records import PROCESSOR_PATCHES
 from support import needs_sglang
 
 ROOT = Path(__file__).parents[2]
-RECORDED = matching.load(ROOT / "sglang_vl_fastpath/patches/digests.json")
+RECORDED = matching.load(ROOT / "sglang_vl_fastpath/catalog/digests.json")
 # Syntax whose tree differs between Python versions
 SAMPLE = """
 class Sample:
@@ -41,23 +40,24 @@ class TestDigests(unittest.TestCase):
             self.assertLessEqual(wrapped, declared | {"__init__", "__getitem__", "_apply"}, patch.name)
 
     def test_each_of_sglangs_functions_has_one_wrapper(self):
-        """A method that a processor inherits is the same function as its base's."""
         targets = [target for patch in (*RECORDS, *REPORTS) for target in (*patch.replaces, *patch.wraps)]
-        for family in PROCESSORS:
-            seen = [target.replace(BASE_PROCESSOR, family.processor) for target in targets]
-            self.assertEqual([target for target, count in Counter(seen).items() if count > 1], [])
+        self.assertEqual([target for target, count in Counter(targets).items() if count > 1], [])
+
+    def test_the_processor_depends_on_no_digest(self):
+        digested = [patch.name for patch in (*PROCESSOR_PATCHES, *FIX_PATCHES, *CARRIERS) if patch.digested]
+        self.assertEqual(digested, ["shared_memory"])
 
     def test_every_protocol_with_a_home_is_checked_by_some_patch(self):
         named = [name for p in (*RECORDS, *REPORTS) for name in (*p.reads, *sum(p.traits.values(), ()))]
         checked = {name.partition("@")[0].partition(":")[2] for name in named}
         homed = {
-            protocol.__name__ for protocol in interfaces._homes if protocol.__module__ == upstream.__name__
+            protocol.__name__ for protocol in interfaces._homes if protocol.__module__.endswith(".upstream")
         }
         self.assertEqual(homed, checked)
 
     def test_0_5_22_gets_every_media_patch(self):
         self.assertLessEqual(
-            {patch.name for patch in FRONTEND_PATCHES}, set(RECORDED["sglang"]["0.5.22"]["patches"])
+            {patch.name for patch in PROCESSOR_PATCHES}, set(RECORDED["sglang"]["0.5.22"]["patches"])
         )
 
     def test_the_same_on_every_python(self):

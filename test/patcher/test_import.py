@@ -9,7 +9,7 @@ import pytest
 from parameterized import parameterized
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.catalog import PATCHES
 from support import needs_sglang, run_python
 
 ROOT = Path(sglang_vl_fastpath.__file__).parents[1]
@@ -118,7 +118,6 @@ class TestSglang(unittest.TestCase):
             "models.qwen2_vl": "compute_cu_seqlens_from_grid_numpy",
             "models.qwen3_vl": "compute_cu_seqlens_from_grid_numpy",
             "models.glm_image_vl": "compute_cu_seqlens_from_grid_numpy",
-            "disaggregation.encoder.preprocessor": "preprocess_video",
         }
         if importlib.util.find_spec("sglang.srt.multimodal.mrope_rope_index"):  # from 1.0 on
             users["multimodal.token_space_mm_process.models.qwen_vl"] = "get_rope_index"

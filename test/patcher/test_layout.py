@@ -8,12 +8,14 @@ from pathlib import Path
 import sglang_vl_fastpath
 
 ROOT = Path(sglang_vl_fastpath.__file__).parent
+PLACES = ("processor", "scheduler", "towers")  # where a request meets us
 MAY_IMPORT = {
     "ops": {"ops"},
     "layers": {"layers", "ops"},
-    "media": {"media", "ops"},
     "patcher": {"patcher"},
-    "patches": {"patches", "layers", "media", "ops", "patcher"},
+    "common": {"common", "ops", "patcher"},
+    **{name: {name, "common", "layers", "ops", "patcher"} for name in PLACES},
+    "catalog": {"catalog", "common", "patcher", *PLACES},
 }
 FILES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("*/**/*.py")}
 
@@ -37,12 +39,11 @@ class TestLayout(unittest.TestCase):
             if allowed := MAY_IMPORT.get(name.partition(".")[0]):
                 self.assertLessEqual({other.partition(".")[0] for other in own(file)}, allowed, name)
 
-    def test_the_fixes_do_not_import_the_front_end_that_runs_them(self):
+    def test_state_travels_as_arguments(self):
         for name, file in FILES.items():
-            if name.startswith("patches.fixes"):
-                self.assertEqual(
-                    [other for other in own(file) if other.startswith("patches.frontend")], [], name
-                )
+            self.assertNotIn("contextvars", set(imported(file)), name)
+            if name.startswith("processor"):
+                self.assertNotIn('"meta"', file.read_text(), name)
 
     def test_no_folder_reaches_into_the_packages_root(self):
         for name, file in FILES.items():
@@ -53,7 +54,7 @@ class TestLayout(unittest.TestCase):
                 )
 
     def test_a_requests_state_is_typed(self):
-        self.assertNotIn("typing.Any", set(imported(FILES["media.job"])))
+        self.assertNotIn("typing.Any", set(imported(FILES["processor.job"])))
 
     def test_no_modules_import_each_other_in_a_circle(self):
         graph = {name: own(file) & FILES.keys() for name, file in FILES.items()}

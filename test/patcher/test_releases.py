@@ -16,15 +16,15 @@ from parameterized import parameterized
 
 from releases import recording
 from releases.trees import DIGESTS, folders_of, locate
+from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher import matching
-from sglang_vl_fastpath.patches import PATCHES, RECORDS
 from support import needs_sglang, run_python
 
 TOOL = Path(__file__).parents[2] / "tools/check_release.py"
 RECORDED = matching.load(DIGESTS)
 RMS_NORMS = {"qwen2_5_vl_norm", "glm4v_norm"}
 ROUNDING = {patch.name for patch in PATCHES if patch.kind == "rounding"} - {"triton"}
-MEDIA = {"qwen_media", "glm_media"}
+MEDIA = {"qwen_processor", "glm_processor"}
 
 
 def link_or_copy(source, target):
@@ -100,10 +100,9 @@ class TestReleases(unittest.TestCase):
             ("cancel_proxy", MEDIA),
             ("CudaIpcTensorTransportProxy", MEDIA),
             ("rl_on_policy_target", ROUNDING | {"decode_mrope"}),
-            ("_num_decode_threads", MEDIA | {"qwen_video_stream", "glm_video_stream"}),
+            ("_tc_kwargs", MEDIA),
             ("release_mm_inputs_on_abort", {"encode_once"}),
-            ("_postprocess_mm_items_before_transport", {"early_hash", "media_cache"}),
-            ("videos", MEDIA),
+            ("_postprocess_mm_items_before_transport", MEDIA),
         ]
     )
     def test_a_private_name_that_is_renamed_skips_its_readers(self, name, readers):
@@ -119,13 +118,6 @@ class TestReleases(unittest.TestCase):
         )
         self.rename(line[0], f"if TYPE_CHECKING: {line[0]}", "srt/managers/mm_schedule.py")
         self.assertIn("MultimodalDataItem is missing", self.traits()["pad_tokens"])
-
-    def test_video_decoding_that_starts_to_await(self):
-        file = self.copy / "sglang/srt/multimodal/processors/qwen_vl.py"
-        self.write(
-            file, file.read_text() + "\nasync def preprocess_video(vr, **options):\n    return await vr\n"
-        )
-        self.assertIn("preprocess_video#await differs", self.traits()["qwen_media"])
 
     def test_a_source_builds_version_does_not_choose_the_behaviour(self):
         before = self.traits()

@@ -2,8 +2,8 @@ import unittest
 
 from parameterized import parameterized
 
+from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher.settings import switched_off
-from sglang_vl_fastpath.patches import PATCHES, RECORDS
 
 ALL = {patch.name for patch in PATCHES}
 EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
@@ -48,13 +48,8 @@ class TestSettings(unittest.TestCase):
     @parameterized.expand(
         [
             ("off,+cu_seqlens", set()),
-            ("off,+glm_pixels", {"processor_setup"}),
-            ("off,+glm_media", {"processor_setup", "glm_pipeline"}),
-            (
-                "off,+qwen_checks",
-                {"processor_setup", "image_loading", "qwen_pipeline", "qwen_corrections"}
-                | {"encoder_pipeline", "chat_requests"},
-            ),
+            ("off,+glm_pixels", {"processor_choice", "glm_processor"}),
+            ("off,+qwen_checks", {"processor_choice", "qwen_processor", "encoder_pipeline"}),
         ]
     )
     def test_shared_wrappers_are_in_place_only_for_a_stage_that_is_on(self, setting, expected):
@@ -62,7 +57,7 @@ class TestSettings(unittest.TestCase):
         self.assertEqual(internal - switched_off(setting, RECORDS).keys(), expected)
 
     @parameterized.expand(
-        ["fast", "on,+nothing", "on,triton", "on,+strict", "on,-", "on;+triton", "-glm_pipeline"]
+        ["fast", "on,+nothing", "on,triton", "on,+strict", "on,-", "on;+triton", "-glm_processor"]
     )
     def test_an_unknown_word_lists_the_valid_ones(self, setting):
         with self.assertRaisesRegex(ValueError, "on, exact and off.*cu_seqlens, qwen_mrope"):

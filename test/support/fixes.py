@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, family_named

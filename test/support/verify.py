@@ -2,7 +2,7 @@
 
 import importlib.metadata
 
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.catalog import PATCHES
 
 EVERYTHING = "on,+triton,+tower_graph,+fixes"
 

@@ -12,7 +12,7 @@ def counting_work():
     from sglang.srt.utils.video_decoder import VideoDecoderWrapper
     from transformers import PreTrainedTokenizerBase
 
-    from sglang_vl_fastpath.media.cache import store
+    from sglang_vl_fastpath.processor.cache import store
 
     counts = Counter()
 
@@ -37,11 +37,12 @@ def counting_work():
         )
         spy(stack, store, "_write", "features kept", lambda path, data: not path.suffix)
         spy(stack, mm_utils.ShmPointerMMData, "__init__", "features copied to be sent")
-        spy(
-            stack,
-            PreTrainedTokenizerBase,
-            "__call__",
-            "characters",
-            lambda _, text, **kwargs: len("".join(text)),
-        )
+        for name in ("__call__", "encode"):
+            spy(
+                stack,
+                PreTrainedTokenizerBase,
+                name,
+                "characters",
+                lambda _, text, **kwargs: len("".join(text)),
+            )
         yield counts

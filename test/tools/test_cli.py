@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from parameterized import parameterized
 
-from sglang_vl_fastpath.patches import PATCHES
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.testing import parts
 from support import run_python
 from support.cards import pretending
@@ -19,13 +19,13 @@ WRONG_PATCHES = """
 import sys
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops import geometry
-from sglang_vl_fastpath.patches.frontend import disconnects
+from sglang_vl_fastpath.processor import disconnects
 from sglang_vl_fastpath.commands.verify import __main__ as verify
 
 coordinates, cu_seqlens = geometry.coordinates, ops.compute_cu_seqlens_from_grid_numpy
 geometry.coordinates = lambda *shape: coordinates(*shape)[:, ::-1].copy()
 ops.compute_cu_seqlens_from_grid_numpy = lambda grid: cu_seqlens(grid) + 1
-disconnects.while_connected = lambda client, work, job: work
+disconnects.while_connected = lambda request, work: work
 sys.exit(verify.main("off,+cu_seqlens,+qwen2_vl_layout,+qwen2_vl_norm,+qwen_mrope,+disconnects,+glm_media"))
 """
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from releases.trees import Tree, Trees, folders_of
+from sglang_vl_fastpath.catalog import RECORDS
+from sglang_vl_fastpath.common.upstream import TRAITS
 from sglang_vl_fastpath.patcher import matching, source
 from sglang_vl_fastpath.patcher.matching import Recorded, Release
 from sglang_vl_fastpath.patcher.records import Patch, package_of
-from sglang_vl_fastpath.patches import RECORDS
-from sglang_vl_fastpath.patches.upstream import TRAITS
 
 
 class Refused(Exception):

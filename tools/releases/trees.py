@@ -8,10 +8,10 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from sglang_vl_fastpath import patches
+from sglang_vl_fastpath import catalog
 from sglang_vl_fastpath.patcher import matching
 
-DIGESTS = Path(patches.__file__).with_name("digests.json")
+DIGESTS = Path(catalog.__file__).with_name("digests.json")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-vl-fastpath" / "releases"
 
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.commands.remote import Remote, RemoteError, ranks_of
-from sglang_vl_fastpath.patches import PATCHES
 
 
 class RunningServer(Remote):

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.commands.bench.workloads import TOKENS_OF_A_CHAT, Workload
 from sglang_vl_fastpath.patcher.settings import switched_off
-from sglang_vl_fastpath.patches import PATCHES
 
 _GENERATED_CONTEXT = 65536  # also the smallest --max-total-tokens that a generated model gets
 _MOST_FRAMES = 480  # of 720p: SGLang refuses a clip whose sampled frames exceed 1,280 MiB

@@ -9,8 +9,8 @@ import torch
 from tqdm import tqdm
 
 from sglang_vl_fastpath.commands.measure.sides import STOCK, Level, Side, other_backends
+from sglang_vl_fastpath.common.families import TowerFamily
 from sglang_vl_fastpath.layers.graphs import SIZES
-from sglang_vl_fastpath.patches.families import TowerFamily
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import distance
 

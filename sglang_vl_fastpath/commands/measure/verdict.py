@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from statistics import geometric_mean, median
 
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.commands.measure.sides import STOCK, Side
 from sglang_vl_fastpath.patcher.settings import VARIABLE, parse, wants_strict
-from sglang_vl_fastpath.patches import PATCHES
 
 Times = Mapping[Side, Mapping[str, Sequence[float]]]  # seconds, for each image
 

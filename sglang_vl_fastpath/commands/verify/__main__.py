@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.catalog import coverage
 from sglang_vl_fastpath.commands import checkpoint
 from sglang_vl_fastpath.commands.verify.checks import CHECKS, checks_for
 from sglang_vl_fastpath.commands.verify.fix_checks import FIX_CHECKS
 from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.patcher.log import logger
-from sglang_vl_fastpath.patches import coverage
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 

@@ -16,8 +16,8 @@ import torch
 
 from sglang_vl_fastpath.commands.verify import tower_checks
 from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
-from sglang_vl_fastpath.patches.families import tower_of
-from sglang_vl_fastpath.patches.model import Model
+from sglang_vl_fastpath.common.families import tower_of
+from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.environment import has_gpu

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.catalog import PATCHES
 from sglang_vl_fastpath.patcher.settings import switched_off
-from sglang_vl_fastpath.patches import PATCHES
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 

@@ -9,7 +9,8 @@ import torch
 from parameterized import parameterized
 from PIL import Image
 
-from sglang_vl_fastpath.media import byte_tables
+from sglang_vl_fastpath.ops import byte_tables
+from sglang_vl_fastpath.processor import setup
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -124,11 +125,15 @@ class TestBytePixels(TestCase):
 
     @parameterized.expand([("on", False), ("on,+byte_pixels", True)])
     def test_other_nodes_get_bytes_once_it_is_named(self, setting, expected):
-        from sglang_vl_fastpath.patches.frontend import byte_pixels
+        parts.start_ranks()
+        from sglang.srt import runtime_context
 
-        context = SimpleNamespace(get_parallel=lambda: SimpleNamespace(nnodes=2), publish_role=lambda: "test")
+        def on_two_nodes(*args, decide=setup._has_known_receivers):
+            with mock.patch.object(runtime_context, "get_parallel", lambda: SimpleNamespace(nnodes=2)):
+                return decide(*args)
+
         with (
-            mock.patch.object(byte_pixels, "load", return_value=context),
+            mock.patch.object(setup, "_has_known_receivers", on_two_nodes),
             serving("glm4v", setting) as processor,
         ):
             self.assertEqual(sent(processor, [IMAGE])[0].feature.dtype == torch.uint8, expected)

@@ -135,7 +135,7 @@ class TestReports(TestCase):
     def test_the_servers_own_faults_are_not_blamed_on_the_client(self, error):
         with (
             serving("glm4v", "on") as processor,
-            mock.patch.object(processor.sglang, "process_mm_data", side_effect=error),
+            mock.patch("sglang_vl_fastpath.processor.pixels.of_images", side_effect=error),
             self.assertRaises(type(error)),
         ):
             processor.prepared([IMAGE])

@@ -2,17 +2,17 @@
 
 import contextlib
 from itertools import product
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from parameterized import parameterized
 
+from sglang_vl_fastpath.catalog import coverage
+from sglang_vl_fastpath.catalog.engines import patching
+from sglang_vl_fastpath.common import describing
+from sglang_vl_fastpath.common.known import KNOWN
+from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.ops.mrope import QWEN_MODEL_TYPES
-from sglang_vl_fastpath.patches import coverage, describing
-from sglang_vl_fastpath.patches.engines import patching
-from sglang_vl_fastpath.patches.known import KNOWN
-from sglang_vl_fastpath.patches.model import Model
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, RELATIVES
@@ -99,10 +99,11 @@ class TestCoverage(TestCase):
         model = KNOWN["GLM-4.1V"]._replace(parts=("OtherProcessor", "OtherImages", "OtherVideos"))
         patches, reasons = gets(model, "on,-media_cache,+fixes")
         self.assertEqual(
-            patches & {"glm_checks", "glm_pixels", "byte_pixels", "deep_grey", "expanded_ids"}, set()
+            patches & {"glm_media", "glm_checks", "glm_pixels", "byte_pixels", "deep_grey", "expanded_ids"},
+            set(),
         )
         self.assertIn("OtherProcessor", reasons["deep_grey"])
-        self.assertLessEqual({"glm4v_layout", "glm_media"}, patches)
+        self.assertIn("glm4v_layout", patches)
 
     @parameterized.expand([("encoder_pipeline", "on_an_encoder"), ("encoder_requests", "has_encoders")])
     def test_a_fix_that_cannot_reach_an_encoder_is_skipped_there_alone(self, carrier, kind):
@@ -133,23 +134,18 @@ class TestFaults(TestCase):
     def test_the_warm_up_image_is_no_fault_and_a_real_one_is(self, setting, family):
         from sglang.srt.entrypoints.http_server import MINIMUM_PNG_PICTURE_BASE64
 
-        from sglang_vl_fastpath.patcher import applied, metrics
+        from sglang_vl_fastpath.patcher import metrics
 
         clear = picture(64, 64).convert("RGBA")
         clear.putalpha(100)
         with contextlib.ExitStack() as stack:
             processor = stack.enter_context(serving(family, f"{setting},-media_cache"))
             counted = stack.enter_context(mock.patch.object(metrics.FAULTS, "add"))
-            stack.enter_context(
-                mock.patch.object(applied, "metrics", SimpleNamespace(**vars(metrics) | {"is_started": True}))
-            )
-            reported = stack.enter_context(mock.patch.object(applied, "_reported", set()))
             processor.prepared([f"data:image/png;base64,{MINIMUM_PNG_PICTURE_BASE64}"])
-            self.assertEqual((counted.call_count, reported), (0, set()))
+            self.assertEqual(counted.call_count, 0)
             for _ in range(2):
                 processor.prepared([encode_image(clear, "PNG")])
-        self.assertEqual(counted.call_args_list, [mock.call(1, "clear_background")] * 2)
-        self.assertEqual(reported, {"clear_background"} if setting == "on,-fixes" else set())
+        self.assertEqual(counted.call_args_list, [mock.call(1, "clear_background")] * 2 * (setting == "on"))
 
     @parameterized.expand(product(("qwen2_5_vl", "qwen3_vl", "glm4v"), (False, True)))
     def test_expanded_ids_name_their_switch(self, family, as_pillow):

@@ -11,8 +11,6 @@ import torch
 from parameterized import parameterized
 from PIL import Image
 
-from sglang_vl_fastpath.patches.frontend.cache.lifetime import cache_of
-from sglang_vl_fastpath.patches.frontend.encoder.setup import owner_of
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -42,7 +40,7 @@ def encoder(family, setting):
                 asyncio.run(own.process_mm_items(items, preprocessor.Modality[kind.upper()])).mm_inputs
             )
 
-        prepare.cache = cache_of(owner_of(own))
+        prepare.cache = getattr(getattr(own, "fastpath", None), "cache", None)
         try:
             yield prepare
         finally:

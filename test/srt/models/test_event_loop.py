@@ -10,10 +10,9 @@ from unittest import mock
 
 from parameterized import parameterized
 
-from sglang_vl_fastpath.media import job
-from sglang_vl_fastpath.media.admission import held_bytes
-from sglang_vl_fastpath.media.frames import Stream
-from sglang_vl_fastpath.patches.frontend import grid_limit, workers
+from sglang_vl_fastpath.processor import disconnects, grid_limit, pixels, workers
+from sglang_vl_fastpath.processor.video import decoding
+from sglang_vl_fastpath.processor.video.stream import Stream
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase
@@ -22,7 +21,7 @@ IMAGE = encode_image(picture(200, 150))
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "glm4v"]
 LONG, SHORT = 40, 4  # frames
 # A host on which the main lane holds two long clips, and the express lane takes no long one
-SMALL_HOST = 12 * held_bytes(LONG, 120, 160, 1 << 30)
+SMALL_HOST = 12 * LONG
 
 
 @functools.cache
@@ -42,7 +41,7 @@ class Gate:
         self._iterate = Stream.__iter__
 
     def iterate(self, stream):
-        is_long = stream.sample.shape[1] == 160
+        is_long = stream.frame_bytes == 3 * 160 * 120
         self.streams += is_long
         for frame in self._iterate(stream):
             if is_long:
@@ -59,6 +58,9 @@ class TestEventLoop(TestCase):
     def processor(self, family, count=1, memory=SMALL_HOST, **options):
         self.enterContext(parts.setting("on"))
         self.enterContext(mock.patch("torch.get_num_threads", return_value=2))  # one frame at a time
+        self.enterContext(
+            mock.patch.object(decoding, "peak_bytes", lambda job, clip, plan: clip.probe.length)
+        )
         with mock.patch.object(workers, "memory_limit", return_value=memory):
             processor = parts.Processor(family, mm_processor_worker_num=count, **options)
         return self.enterContext(contextlib.closing(processor))
@@ -154,31 +156,24 @@ class TestEventLoop(TestCase):
             return {"type": "http.disconnect"}
 
         async def scenario():
-            job.begin(Request({"type": "http"}, receive))
-            await self.video(processor)
+            disconnects.clients["one"] = client = Request({"type": "http"}, receive)
+            await processor.process(processor.family.prompt(videos=1), videos=[clip()], rid="one")
+            return client
 
         self.assertRaisesRegex(ValueError, "disconnected", run, scenario())
 
     @parameterized.expand(FAMILIES)
-    def test_one_worker_has_a_thread_and_a_tokenizer_of_its_own(self, family):
-        processor, seen = self.processor(family), set()
-        kind = type(processor.sglang._processor)
+    def test_with_one_worker_a_video_still_leaves_the_event_loop(self, family):
+        processor, threads = self.processor(family), []
 
-        def spy(instance, *args, call=kind.__call__, **kwargs):
-            seen.add((threading.get_ident(), id(instance.tokenizer)))
-            return call(instance, *args, **kwargs)
+        def spy(*args, make=pixels.of_a_video):
+            threads.append(threading.current_thread().name.partition("_")[0])
+            return make(*args)
 
-        async def scenario():
-            prompt = processor.family.prompt(1, 1)
-            await asyncio.gather(
-                *(processor.process(prompt, [IMAGE], [clip()], cache_salt=salt) for salt in "abc")
-            )
-
-        with mock.patch.object(kind, "__call__", spy):
-            run(scenario())
-        [(thread, tokenizer)] = seen
-        self.assertNotEqual(thread, threading.get_ident())
-        self.assertNotEqual(tokenizer, id(processor.sglang._tokenizer))
+        with mock.patch.object(pixels, "of_a_video", spy):
+            processor.prepared([IMAGE], [clip()])
+        self.assertEqual(threads, ["fastpath-video"])
+        self.assertIsNot(processor.sglang.fastpath.tokenizer, processor.sglang._tokenizer)
 
     @parameterized.expand(product((1, 2), (0, 1)))
     def test_a_stray_image_token_is_a_value_error(self, count, videos):
@@ -204,7 +199,7 @@ class TestEventLoop(TestCase):
         ours = [call.args[1:] for call in warning.call_args_list if call.args[0] == "%s is not used: %s."]
         self.assertEqual(
             [(name, "--enable-token-space" in why) for name, why in ours],
-            [(name, True) for name in ("qwen_media", "media_cache", "byte_pixels", "qwen_checks")] * has_flag,
+            [(name, True) for name in ("qwen_processor", "qwen_media")] * has_flag,
         )
 
 

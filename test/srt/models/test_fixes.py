@@ -14,14 +14,15 @@ from parameterized import parameterized
 from PIL import ExifTags, Image, ImageDraw
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as qwen3_resize
 
-from sglang_vl_fastpath.patcher import applied
+from sglang_vl_fastpath.processor import backgrounds
+from sglang_vl_fastpath.processor.video import in_order
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.parts import grids
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clips, mp4_clip, picture
 from support import needs_sglang
-from support.faults import process, serving
+from support.faults import numbered_clip, process, serving
 from support.fixes import FIXES, FixTestCase, features, is_old_line, makers, png
 
 QWENS = TOWERS[:3]
@@ -290,7 +291,7 @@ class TestVideos(FixTestCase):
             assert_identical(self.fixed("long_videos", family, *request, options=options), unlimited)
             with self.assertRaises(ValueError):  # at their full size, the frames are too large to hold
                 self.fixed("long_videos", family, *request)
-            with mock.patch("sglang_vl_fastpath.patches.fixes.long_videos.MOST_FRAMES", 8):
+            with mock.patch("sglang_vl_fastpath.processor.video.decoding.MOST_FRAMES", 8):
                 self.assertRaises(ValueError, self.fixed, "long_videos", family, *request, options=options)
 
     @pytest.mark.rare
@@ -380,17 +381,16 @@ class TestAllFixes(FixTestCase):
             self.assertIn(f"{processor.family.processor.prefix}_checks", parts.used())
         assert_identical(result, self.stock(family, images, videos))
 
-    def test_a_fault_is_logged_once_while_its_fix_is_off(self):
-        clear = png(black_text())
+    def test_no_fault_is_looked_for_while_its_fix_is_off(self):
+        request = [png(black_text())], [numbered_clip(20, "mpegts")]
         with (
-            mock.patch.object(applied, "_reported", set()),
-            serving("qwen2_5_vl", "exact") as processor,
-            self.assertLogs("sglang_vl_fastpath") as logs,
+            serving("qwen3_vl", "exact") as processor,
+            mock.patch.object(backgrounds, "laid_on_a_page", side_effect=AssertionError),
+            mock.patch.object(in_order, "_open", side_effect=AssertionError),
         ):
-            results = [processor.prepared([image]) for image in (clear, png(black_text().rotate(5)))]
-        self.assertEqual(sum("+clear_background or +fixes" in line for line in logs.output), 1)
-        self.assertEqual(sum("met a fault" in line for line in logs.output), 1)
-        assert_identical(results[0], self.stock("qwen2_5_vl", [clear]))
+            ours = processor.prepared(*request)
+            self.assertIn("qwen_video_stream", parts.used())
+        assert_identical(ours, self.stock("qwen3_vl", *request))
 
     @parameterized.expand([("qwen3_vl", 0), ("qwen2_5_vl", 0), ("qwen2_5_vl", 64)])
     def test_a_fixed_result_shares_no_entry_with_stocks(self, family, sglangs_cache):

@@ -14,9 +14,9 @@ from parameterized import parameterized
 from PIL import Image
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.media import frames as streaming
-from sglang_vl_fastpath.media import pillow
-from sglang_vl_fastpath.patches.frontend import clips as clips_patch
+from sglang_vl_fastpath.processor import pillow
+from sglang_vl_fastpath.processor.video import decoding
+from sglang_vl_fastpath.processor.video import stream as streaming
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -131,7 +131,7 @@ class TestMedia(TestCase):
         with mock.patch.object(streaming, "_ROUND_BYTES", 1 << 20):  # several rounds of several frames
             outcomes, calls = self.compare(family, requests, cached_too=True)
         self.assert_all_served(outcomes)
-        self.assertEqual((calls["video_stream"], calls["pixels"]), (len(requests) + 1, len(requests) + 1))
+        self.assertEqual((calls["video_stream"], calls["pixels"]), (len(requests) + 1, len(requests) + 2))
         self.assertEqual((calls["media"], calls["hash"]), (len(requests), len(requests)))
 
     @parameterized.expand([*product(["glm4v"], ("45", "85"), (1, 2, 16)), ("qwen3_vl", "85", 2)])
@@ -152,14 +152,14 @@ class TestMedia(TestCase):
     @parameterized.expand([("glm4v", 0), ("qwen3_vl", 3 * 3)])
     def test_streaming_does_not_wake_openmp_for_every_frame(self, family, most):
         """Torch shares out an operator on more than 32,768 elements, except for its resize of bytes."""
-        fill, calls = clips_patch.Clip.fill, TorchCalls(larger_than=32768)
+        fill, calls = decoding.frames_of, TorchCalls(larger_than=32768)
 
         def watched(*args, **kwargs):
             with calls:
                 return fill(*args, **kwargs)
 
         with (
-            mock.patch.object(clips_patch.Clip, "fill", watched),
+            mock.patch.object(decoding, "frames_of", watched),
             mock.patch("torch.get_num_threads", lambda: 48),
         ):
             self.assertEqual(
@@ -218,7 +218,8 @@ class TestMedia(TestCase):
         requests = [([images()["jpeg"]], []), ([], [clips()["plain"]])]
         outcomes, calls = self.compare(family, requests, UNCHECKED, mm_process_config=config)
         self.assert_all_served(outcomes[1:])
-        self.assertEqual((calls["pixels"], calls["video_stream"]), (2, 1))
+        is_capped = "cap_pixels_per_frame" in config["video"]  # whose size only transformers knows
+        self.assertEqual((calls["pixels"], calls["video_stream"]), (2 - is_capped, 1))
 
     @parameterized.expand(
         [

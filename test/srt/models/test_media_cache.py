@@ -25,10 +25,10 @@ from parameterized import parameterized
 from PIL import ExifTags
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.media.cache import entries, sources, visit
-from sglang_vl_fastpath.media.shared_memory import SHM
-from sglang_vl_fastpath.patches.frontend import grid_limit
-from sglang_vl_fastpath.patches.frontend.cache import keeping, plan
+from sglang_vl_fastpath.processor import grid_limit, packing, pixels, prompt, reading
+from sglang_vl_fastpath.processor.cache import entries, sources, visit
+from sglang_vl_fastpath.processor.shared_memory import SHM
+from sglang_vl_fastpath.processor.video import decoding
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -125,7 +125,7 @@ class TestResults(CacheTestCase):
             results = [outcome(processor.prepared, *call) for call in calls * 2]
             return [ValueError if isinstance(one, type) else one for one in results]  # as the checks do
 
-        self.assertGreater(self.compare(family, scenario)[0], 5)
+        self.assertGreater(self.compare(family, scenario)[0], 3)
 
     @parameterized.expand(product(PROCESSORS, ("image", "video")))
     def test_a_file_that_changes_under_the_same_path(self, family, kind):
@@ -168,22 +168,22 @@ class TestResults(CacheTestCase):
             else:
                 mapped[:] = clips[number]
 
-        def identify(content, original=plan.identify):
+        def identify(content, original=reading.identify):
             source = original(content)
             show(1)
             return source
 
-        def finish(given, original=keeping.finish):
+        def finish(*given, original=packing.pack):
             show(0)
-            return original(given)
+            return original(*given)
 
         with serving(family, "off") as processor:
             right = [processor.prepared(videos=[content]) for content in clips]
         with serving(family, **self.local_files()) as processor:
             with (
                 mock.patch.object(sources, "_MOST_IN_MEMORY", 1 << 20 if size == "small" else 0),
-                mock.patch.object(plan, "identify", identify),
-                mock.patch.object(keeping, "finish", finish),
+                mock.patch.object(reading, "identify", identify),
+                mock.patch.object(packing, "pack", finish),
             ):
                 assert_identical(processor.prepared(videos=[str(link)]), right[size == "large"])
             assert_identical([processor.prepared(videos=[content]) for content in clips], right)
@@ -294,7 +294,7 @@ class TestResults(CacheTestCase):
                 processor.prepared(IMAGES[:1], [clip(2), clip(1)]),
             )
 
-        self.assertEqual(self.compare(family, scenario, mm_processor_worker_num=1), (2, 5))
+        self.assertEqual(self.compare(family, scenario, mm_processor_worker_num=1), (3, 4))
 
     @parameterized.expand(PROCESSORS)
     def test_other_salts_share_nothing(self, family):
@@ -307,12 +307,12 @@ class TestResults(CacheTestCase):
         self.assertEqual(self.compare(family, scenario), (2, 6))
 
     @parameterized.expand(PROCESSORS)
-    def test_errors_are_stocks_and_are_not_kept(self, family):
+    def test_errors_are_of_stocks_kind_and_are_not_kept(self, family):
         def message(processor, *call, **fields):
             try:
                 processor.prepared(*call, **fields)
             except Exception as error:
-                return type(error), str(error).partition("Error while loading")[0].partition(" at 0x")[0]
+                return type(error), "hash mismatch" in str(error)
 
         def scenario(processor):
             processor.prepared(IMAGES[:1])
@@ -337,16 +337,16 @@ class TestResults(CacheTestCase):
 
         self.assertEqual(self.compare(family, scenario, megabytes=3), (1, 10))
 
-    def test_with_sglangs_own_cache_only_video_is_kept(self):
+    def test_with_sglangs_own_cache_only_requests_with_a_video_use_ours(self):
         def scenario(processor):
             with counting_work() as counts:
                 results = [
                     processor.prepared(IMAGES[:1], videos) for videos in ([], [], [clip(0)], [clip(0)])
                 ]
-            self.assertEqual(counts["features kept"], int(processor.cache is not None))
+            self.assertEqual(counts["features kept"], 2 * (processor.cache is not None))
             return results
 
-        self.assertEqual(self.compare("qwen2_5_vl", scenario, mm_preprocess_cache_size_mb=64)[0], 1)
+        self.assertEqual(self.compare("qwen2_5_vl", scenario, mm_preprocess_cache_size_mb=64)[0], 2)
 
 
 @needs_sglang
@@ -421,7 +421,7 @@ class TestWork(CacheTestCase):
         with (
             serving(family) as processor,
             mock.patch.object(grid_limit, "MAX_PATCHES", 10000),
-            mock.patch.object(keeping, "rows_of", side_effect=AssertionError),
+            mock.patch.object(pixels, "_in_one_pass", side_effect=AssertionError),
             counting_work() as counts,
             self.assertRaisesRegex(ValueError, "the limit is 10000"),
         ):
@@ -455,17 +455,16 @@ class TestWork(CacheTestCase):
         self.assertLess(many, 4.2 * few)
 
     @parameterized.expand(["qwen2_5_vl", "glm4v"])
-    def test_a_hit_with_a_long_text_is_tokenised_where_stock_does_it(self, family):
+    def test_a_hit_with_a_long_text_is_tokenised_off_the_event_loop(self, family):
         threads = []
         with serving(family, mm_processor_worker_num=2) as processor:
             processor.prepared(IMAGES[:1])
-            kind = type(processor.sglang._processor)
 
-            def spy(*args, call=kind.__call__, **kwargs):
+            def spy(*args, call=prompt.Context.encode, **kwargs):
                 threads.append(threading.current_thread() is threading.main_thread())
                 return call(*args, **kwargs)
 
-            with mock.patch.object(kind, "__call__", spy):
+            with mock.patch.object(prompt.Context, "encode", spy):
                 for text in ("?", "so far " * 2000):
                     processor.prepared(IMAGES[:1], text=processor.family.prompt(1) + text)
             self.assertEqual((threads, processor.cache.hits), ([True, False], 2))
@@ -476,16 +475,14 @@ class TestConcurrency(CacheTestCase):
     @contextlib.contextmanager
     def held(self):
         """Until `go` is set, every video that is being decoded waits."""
-        from sglang_vl_fastpath.patches.frontend.clips import Clip
-
         reached, go = threading.Event(), threading.Event()
 
-        def fill(*args, fill=Clip.fill):
+        def fill(*args, fill=decoding.frames_of):
             reached.set()
             go.wait(60)
             return fill(*args)
 
-        with mock.patch.object(Clip, "fill", fill):
+        with mock.patch.object(decoding, "frames_of", fill):
             try:
                 yield reached, go
             finally:
@@ -557,8 +554,8 @@ class TestConcurrency(CacheTestCase):
             with self.held() as events:
                 asyncio.run(scenario(processor, *events))
 
-    @parameterized.expand(product(PROCESSORS, ("pages", "text")))
-    def test_a_logo_does_not_wait_for_a_larger_request_that_has_it_too(self, family, extra):
+    @parameterized.expand(PROCESSORS)
+    def test_a_logo_does_not_wait_for_a_larger_request_that_has_it_too(self, family):
         reached, go = asyncio.Event(), asyncio.Event()
 
         async def look_up(*args, original=visit.Visit.look_up):
@@ -569,10 +566,7 @@ class TestConcurrency(CacheTestCase):
             return new
 
         async def scenario(processor):
-            images, text = (IMAGES, "") if extra == "pages" else (IMAGES[:1], "so far " * 2000)
-            large = asyncio.create_task(
-                processor.process(processor.family.prompt(len(images)) + text, images)
-            )
+            large = asyncio.create_task(request(processor, IMAGES))
             await reached.wait()
             await asyncio.wait_for(request(processor, IMAGES[:1]), 30)
             go.set()

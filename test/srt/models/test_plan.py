@@ -11,10 +11,10 @@ from parameterized import parameterized
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.ops import add_norm
-from sglang_vl_fastpath.patches.towers import kernels
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_within_rounding
 from sglang_vl_fastpath.testing.families import TOWERS
+from sglang_vl_fastpath.towers import kernels
 from support import TestCase
 from support.towers import GRID, UNCOVERED, build, tower_patches
 

@@ -15,7 +15,7 @@ from support import TestCase, outcome, run_python
 COMPILATIONS = """
 import torch
 from torch._dynamo.utils import counters
-from sglang_vl_fastpath.patches.scheduler import warm_up
+from sglang_vl_fastpath.scheduler import warm_up
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 

@@ -12,8 +12,7 @@ import torch
 from parameterized import parameterized
 from PIL import Image
 
-from sglang_vl_fastpath.media import in_order
-from sglang_vl_fastpath.patcher import applied
+from sglang_vl_fastpath.processor.video import in_order
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -87,17 +86,15 @@ class TestFrameOrder(FixTestCase):
             self.assertIn("frame_order", parts.used())
 
     @parameterized.expand(product(("qwen2_vl", "glm4v"), REORDERED))
-    def test_without_the_fix_the_log_names_it(self, family, kind):
+    def test_without_the_fix_a_refusal_names_it(self, family, kind):
         with (
-            mock.patch.object(applied, "_reported", set()),
             serving(family, "on,-fixes") as processor,
-            self.assertLogs("sglang_vl_fastpath") as logs,
+            mock.patch(
+                "torchcodec.decoders.VideoDecoder.get_frames_at", side_effect=RuntimeError("no frame")
+            ),
+            self.assertRaisesRegex(ValueError, r"^(?!.*damaged).*\+frame_order"),
         ):
-            try:
-                processor.prepared([], [numbered_clip(100, *kind)])
-            except ValueError as error:
-                self.assertRegex(str(error), r"^(?!.*damaged).*\+frame_order")
-        self.assertTrue(any("+frame_order or +fixes" in line for line in logs.output))
+            processor.prepared([], [numbered_clip(100, *kind)])
 
 
 @needs_sglang
@@ -106,19 +103,9 @@ class TestTrimmedVideos(FixTestCase):
 
     CLIP = resources.files("sglang_vl_fastpath.commands.verify").joinpath("trimmed.mkv").read_bytes()
 
-    def test_the_decoder_that_takes_over_from_a_full_gpu_starts_at_the_cut_too(self):
-        from sglang.srt.utils.video_decoder import VideoDecoderWrapper
-
-        found = []
-
-        def decode(reader, numbers, stock=VideoDecoderWrapper.get_frames_as_tensor):
-            found.append(stock(reader, numbers))
-            return stock(reader if is_old_line() else reader.on_cpu(), numbers)
-
+    def test_a_clip_that_is_not_streamed_starts_at_the_cut_too(self):
         with serving("qwen2_vl", "off,+trimmed_videos") as processor:
-            expected = processor.prepared([], [self.CLIP])
-            with mock.patch.object(VideoDecoderWrapper, "get_frames_as_tensor", decode):
-                assert_identical((processor.prepared([], [self.CLIP]), len(found)), (expected, 1))
+            self.assertEqual(self.numbers_of("qwen2_vl", processor.prepared([], [self.CLIP]))[0], 15)
 
     def test_a_clip_that_is_cut_down_to_one_frame(self):
         with (

@@ -12,7 +12,8 @@ from parameterized import parameterized
 from sglang_vl_fastpath.commands import savings
 from sglang_vl_fastpath.commands.remote import Figures
 from sglang_vl_fastpath.patcher.metrics import Metric
-from sglang_vl_fastpath.patches.reporting import encoding, figures
+from sglang_vl_fastpath.scheduler import counting as encoding
+from sglang_vl_fastpath.scheduler import figures
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 from support import TestCase, needs_sglang
 from support.faults import serving

@@ -14,11 +14,11 @@ from unittest import mock
 import torch
 from parameterized import parameterized
 
-from sglang_vl_fastpath.media import memory, placeholders
-from sglang_vl_fastpath.media.cache import budget, folders
-from sglang_vl_fastpath.media.cache import store as store_module
-from sglang_vl_fastpath.media.cache.sources import identify
-from sglang_vl_fastpath.media.cache.store import Store, segment_of
+from sglang_vl_fastpath.processor import memory
+from sglang_vl_fastpath.processor.cache import budget, folders
+from sglang_vl_fastpath.processor.cache import store as store_module
+from sglang_vl_fastpath.processor.cache.sources import identify
+from sglang_vl_fastpath.processor.cache.store import Store, segment_of
 from support import TestCase
 
 MIB = 1 << 20
@@ -150,7 +150,7 @@ class TestStore(TestCase):
 class TestRemoval(TestCase):
     def test_a_start_removes_the_folders_of_the_dead_alone(self):
         code = """
-            from sglang_vl_fastpath.media.cache.folders import Folder
+            from sglang_vl_fastpath.processor.cache.folders import Folder
             print((folder := Folder(1)).path, flush=True)
             input()
         """
@@ -207,10 +207,3 @@ class TestKeys(TestCase):
     )
     def test_what_does_not_hold_its_own_frames_has_no_digest(self, content):
         self.assertIsNone(identify(content).digest)
-
-    def test_a_placeholder_is_shortened_and_expanded(self):
-        short = placeholders.shorten("1<v><v><v>2<v><v><i>", ["<i>", "<v>"])
-        self.assertEqual(short, ("1<v>2<v><i>", (3, 2, 1)))
-        self.assertEqual(
-            placeholders.expand([1, 8, 2, 8, 9], [8, 9], short.runs).tolist(), [1, 8, 8, 8, 2, 8, 8, 9]
-        )

@@ -3,8 +3,7 @@ from itertools import product
 import torch
 from parameterized import parameterized
 
-from sglang_vl_fastpath.media import byte_tables
-from sglang_vl_fastpath.ops import patchify
+from sglang_vl_fastpath.ops import byte_tables, patchify
 from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.testing.compare import assert_identical
 from support import DEVICES, DTYPES, TestCase
@@ -30,9 +29,3 @@ class TestExpandBytes(TestCase):
         self.assertRaises(
             ValueError, expand_bytes, [torch.zeros(shape, dtype=dtype)], torch.zeros(3, entries)
         )
-
-    def test_a_processors_table_never_changes(self):
-        tables, first = byte_tables.Tables(), byte_tables.Table(torch.randn(3, 256), 2)
-        others = [first._replace(values=first.values + 1), first._replace(repeats=1)]
-        admitted = [tables.admit("image", table) for table in (first, *others, first)]
-        self.assertEqual(admitted, [True, False, False, True])

@@ -1,0 +1,152 @@
+"""Runs when a process has started, and knows the model that it serves."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sglang_vl_fastpath.catalog import coverage
+from sglang_vl_fastpath.catalog.engines import VERSION
+from sglang_vl_fastpath.catalog.engines import patching as _engine
+from sglang_vl_fastpath.common import describing, upstream
+from sglang_vl_fastpath.common.determinism import why_exact
+from sglang_vl_fastpath.common.families import is_our_model
+from sglang_vl_fastpath.common.model import ELSEWHERE, Model
+from sglang_vl_fastpath.patcher import children, metrics
+from sglang_vl_fastpath.patcher.engine import Status
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.log import logger
+from sglang_vl_fastpath.patcher.settings import mode_of, refusal, wants_strict
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.processor import figures
+from sglang_vl_fastpath.processor.cache import lifetime
+from sglang_vl_fastpath.scheduler import counting, encode_once
+
+_REFUSAL = "refusal"  # the file in which a worker tells its launcher why it would not start
+_RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
+
+
+def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwargs: object) -> None:
+    site.original(self, *args, **kwargs)
+    try:
+        model = describing.describe(self.model_config, _processor_of(self))
+        _report(role, model, getattr(self, "rust_server", None) is not None)
+        if metrics.is_started and coverage.is_covered(model):
+            counting.start(self.model_config) if role == "scheduler" else _start_preparing()
+    except Exception as error:
+        if wants_strict(_engine.setting):
+            if note := children.notes().get(_REFUSAL):
+                Path(str(note)).write_text(str(error))
+            raise
+        logger.warning("this process may lack its summary and its metrics: %r. Please report this.", error)
+
+
+http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+
+
+def _start_preparing() -> None:
+    figures.start_preparing()
+    for cache in lifetime.caches:  # a worker's share of the budget counts before its first request
+        lifetime.report(cache)
+
+
+def _processor_of(server: Any) -> object:
+    """Each kind of process keeps it under a name of its own."""
+    known = vars(server)
+    return known.get("mm_processor") or known.get("_mm_processor") or known.get("preprocessor")
+
+
+def launcher(site: Site, server_args: Any, *args: object, **kwargs: object) -> object:
+    """If a tokenizer worker fails to start, SGLang stops the others and returns as if all were well."""
+    if not wants_strict(_engine.setting) or (server_args.tokenizer_worker_num or 1) == 1:
+        return site.original(server_args, *args, **kwargs)
+    with tempfile.NamedTemporaryFile("r", prefix="sglang_vl_fastpath-") as note:
+        children.notes()[_REFUSAL] = note.name
+        try:
+            result = site.original(server_args, *args, **kwargs)
+        finally:
+            del children.notes()[_REFUSAL]
+        if refused := note.read():
+            raise SystemExit(refused)
+    return result
+
+
+def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
+    if role == "scheduler" and is_our_model(model.classes) and (patch := _engine.applied("encode_once")):
+        encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
+
+    def rows(source: Sequence[Status], counts_idle: bool) -> coverage.Coverage:
+        seen = [_as_seen(row, counts_idle, hosts_rust_server) for row in source]
+        return coverage.for_model(_engine, seen, model)
+
+    # Each process also reads ahead for the others, which may start late or fail without an exit code.
+    if wants_strict(_engine.setting) and coverage.is_covered(model):
+        sources = _engine.forecast(with_internal=True), _engine.status(with_internal=True)
+        found = (row for source in sources for row in rows(source, counts_idle=False).rows)
+        if lost := {row.name: row.reason for row in found if row.state == "skipped"}:
+            raise RuntimeError(refusal(lost))
+    everything, foreign = rows(_engine.status(with_internal=True), counts_idle=True)
+    if carrier := _engine.applied("encoder_requests"):  # whose own code cannot see the model
+        carrier.idle = foreign.get("request_options")
+    if bypassed := [row.name for row in everything if row.reason == _RUST]:
+        logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
+    own = [row for row in everything if role in _engine.record(row.name).roles or row.name in bypassed]
+    _log(role, model, own, foreign)
+    if (
+        "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        and load(upstream.Observing).get_observability().enable_metrics
+    ):
+        _start_metrics(role, own)
+
+
+def _as_seen(row: Status, counts_idle: bool, hosts_rust_server: bool) -> Status:
+    """A patch that is in place and bypassed counts as skipped."""
+    patch, record = _engine.applied(row.name), _engine.record(row.name)
+    if row.state in ("off", "skipped"):
+        return row
+    if (
+        hosts_rust_server
+        and "http" in record.roles
+        and not record.is_internal
+        and not row.name.endswith("_mrope")
+    ):
+        return row._replace(state="skipped", reason=_RUST)
+    reason = patch and (patch.unused or patch.foreign_hook() or (counts_idle and patch.idle))
+    return row._replace(state="skipped", reason=reason) if reason else row
+
+
+def _log(role: str, model: Model, rows: Sequence[Status], foreign: dict[str, str]) -> None:
+    by_reason = defaultdict(list)
+    for row in rows:
+        if row.name in foreign and not row.reason.startswith(ELSEWHERE):
+            by_reason[row.reason].append(row.name)
+    for reason, names in by_reason.items():
+        logger.info("%s does not get %s: %s.", model.type, ", ".join(names), reason)
+    applied = [row.name for row in rows if row.state == "applied"]
+    scope = "" if coverage.is_covered(model) else ", whose tower and processor we do not cover"
+    logger.info(
+        "%s; %s; version %s; setting %s",
+        f"patched {', '.join(applied)}" if applied else "nothing is patched",
+        f"the {role} process of {model.type}{scope}",
+        VERSION,
+        _engine.setting or "on",
+    )
+
+
+def _start_metrics(role: str, rows: Sequence[Status]) -> None:
+    is_first = not metrics.is_started  # a process may start several engines in turn
+    metrics.start()
+    mode = mode_of(_engine.setting)
+    mode = "exact" if mode == "on" and why_exact() else mode
+    metrics.INFO.set(1, VERSION, mode, role)
+    for row in rows:
+        if row.kind == "fix" and not row.reason.startswith(ELSEWHERE):
+            metrics.FAULTS.add(0, row.name)
+        if row.state in ("applied", "skipped"):  # another process runs a pending one
+            patch = _engine.applied(row.name)
+            metrics.APPLIED.set(row.state == "applied", row.name)
+            metrics.FAST_CALLS.add(row.calls * is_first, row.name)
+            metrics.STOCK_CALLS.add(patch.left_to_stock.total() * is_first if patch else 0, row.name)

@@ -1,1 +1,0 @@
-"""A request's job, the admission of videos, and streamed decoding. Never imports SGLang."""

@@ -1,1 +1,0 @@
-"""Corrections of the ways in which stock misreads or refuses media."""

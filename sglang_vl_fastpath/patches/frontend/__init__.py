@@ -1,1 +1,0 @@
-"""Patches of the HTTP process: checks, the event loop, video, pixels and transport."""

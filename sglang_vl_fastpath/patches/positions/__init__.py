@@ -1,1 +1,0 @@
-"""Patches of cu_seqlens and M-RoPE."""

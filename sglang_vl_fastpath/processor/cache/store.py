@@ -1,0 +1,211 @@
+"""Tensors in shared memory within a budget, each with a note and found under one or more names.
+
+An entry is a segment with the tensor's bytes, and a small file that is linked under each name. All of a
+server's workers read each other's entries, and each evicts its own. Nothing stays open or mapped here, so
+removing the files frees the memory as soon as no request uses it.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import shutil
+import threading
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from sglang_vl_fastpath.processor.cache.eviction import Entries, Files
+from sglang_vl_fastpath.processor.cache.folders import Folder
+from sglang_vl_fastpath.processor.shared_memory import SHM
+
+_MOST_RESERVED = 1 << 30  # stays free for those who cannot ask for room, such as NCCL
+_HIT = 0  # the time that a worker gives another worker's note when it uses that entry
+_segments = WeakTensorKeyDictionary()
+
+
+def segment_of(tensor: torch.Tensor) -> Path | None:
+    """The file that `tensor` was mapped from, unless it has been written to. It may be evicted by now."""
+    return _segments.get(tensor) if tensor in _segments and tensor._version == 0 else None
+
+
+class Store:
+    """One worker's share of a server's `budget`."""
+
+    def __init__(self, budget: int, workers: int = 1) -> None:
+        self.budget = budget // workers
+        self.evictions = 0
+        self._workers = workers
+        self._folder = Folder(os.getppid() if workers > 1 else os.getpid())
+        self._lock = threading.Lock()
+        self._entries = self._no_entries()
+        self._epoch = self._new_file(".epoch")
+
+    def epoch(self) -> Path:
+        """Changes with each `clear`, whichever worker made it: that removes this file too."""
+        with self._lock:
+            if not self._epoch.exists():
+                self._entries, self._epoch = self._no_entries(), self._new_file(".epoch")
+                with contextlib.suppress(OSError):
+                    self._epoch.touch(0o600)
+            return self._epoch
+
+    @property
+    def size(self) -> int:
+        self.epoch()
+        return self._entries.size
+
+    def get(self, names: Sequence[str]) -> dict[str, tuple[torch.Tensor, Any]]:
+        """The tensor and the note for each name that is here. Writes to a tensor stay in this process."""
+        found: dict[str, tuple[torch.Tensor, Any]] = {}
+        read: dict[int, tuple[torch.Tensor, Any]] = {}  # by the note's inode, since it may have many names
+        segments = []
+        for folder in self._folders():
+            for name in set(names) - found.keys():
+                with contextlib.suppress(FileNotFoundError), open(folder / name, "rb") as file:
+                    if (inode := os.fstat(file.fileno()).st_ino) not in read:
+                        segment, shape, dtype, note = pickle.load(file)
+                        read[inode] = _map(folder / segment, shape, dtype), note
+                        segments.append(segment)
+                        if folder != self._folder.path:
+                            os.utime(file.fileno(), ns=(_HIT, _HIT))
+                    found[name] = read[inode]
+        with self._lock:
+            for segment in segments:
+                self._entries.hit(segment)
+        return found
+
+    def put(
+        self, names: Sequence[str], tensor: torch.Tensor, note: object, epoch: Path, is_proven: bool = False
+    ) -> torch.Tensor | None:
+        """The kept copy, or None without room for it or after a `clear` since `epoch`. Raises OSError."""
+        segment = self._new_file()
+        record = pickle.dumps((segment.name, tuple(tensor.shape), tensor.dtype, note))
+        files = Files(
+            [segment, segment.with_suffix(".note")], _in_pages(tensor.nbytes) + _in_pages(len(record))
+        )
+        if not tensor.numel() or epoch != self.epoch() or not self._reserve(segment.name, files, is_proven):
+            return None
+        kept = None
+        try:
+            _write(segment, tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            _write(files.paths[1], record)
+            with self._lock:
+                if segment.name in self._entries and epoch.exists() and self._name(files, names):
+                    kept = _map(segment, tensor.shape, tensor.dtype)
+        except FileNotFoundError:
+            if self._folder.path.exists():  # it was evicted or cleared meanwhile
+                return None
+            raise
+        finally:
+            if kept is None:
+                with self._lock:
+                    self._entries.forget(segment.name)
+                _unlink(files.paths)
+        return kept
+
+    def make_room(self, size: int) -> None:
+        """Evict until `size` bytes of shared memory are free, if that can be reached at all."""
+        if 0 < size - _free() <= self.budget * self._workers:
+            self._evict_until_free(size)
+            if _free() < size and self._workers > 1:
+                self.clear()
+
+    def clear(self) -> None:
+        for folder in self._folders():
+            _unlink(list(folder.glob("*.epoch")))  # first, so that no write in progress is completed
+            _unlink(
+                [path for path in folder.glob("*") if path.suffix != ".epoch"]
+            )  # a new one may have begun
+
+    def close(self) -> None:
+        self._folder.remove()
+
+    def _no_entries(self) -> Entries:
+        return Entries(self.budget, _take_the_mark if self._workers > 1 else lambda files: False)
+
+    def _folders(self) -> list[Path]:
+        return self._folder.of_the_server() if self._workers > 1 else [self._folder.path]
+
+    def _new_file(self, suffix: str = "") -> Path:
+        return self._folder.path / f"{uuid.uuid4().hex}{suffix}"
+
+    def _reserve(self, segment: str, files: Files, is_proven: bool) -> bool:
+        total, _, free = shutil.disk_usage(SHM)
+        needed = files.size + min(total // 2, _MOST_RESERVED)
+        if files.size > self._entries.room(is_proven) or free + self._entries.size < needed:
+            return False
+        self._evict_until_free(needed)
+        if _free() < needed:  # requests in flight still hold what was evicted
+            return False
+        with self._lock:
+            self._entries.add(segment, files, is_proven)
+        self._remove_evicted()
+        return True
+
+    def _name(self, files: Files, names: Sequence[str]) -> bool:
+        """Whether any name was free. One that is taken stays with the entry that has it."""
+        for path in (self._folder.path / name for name in names):
+            with contextlib.suppress(FileExistsError):
+                os.link(files.paths[1], path)
+                files.paths.append(path)
+        return len(files.paths) > 2
+
+    def _evict_until_free(self, size: int) -> None:
+        while _free() < size:
+            with self._lock:
+                if not self._entries.size:
+                    return
+                self._entries.evict()
+            self._remove_evicted()
+
+    def _remove_evicted(self) -> None:
+        with self._lock:
+            evicted, self._entries.evicted = self._entries.evicted, []
+            self.evictions += len(evicted)
+        for files in evicted:
+            _unlink(files.paths[::-1])  # names first
+
+
+def _take_the_mark(files: Files) -> bool:
+    """Whether another worker has used the entry since this was last asked."""
+    with contextlib.suppress(FileNotFoundError):  # it is still being written, or has been cleared
+        if files.paths[1].stat().st_mtime_ns == _HIT:
+            os.utime(files.paths[1])
+            return True
+    return False
+
+
+def _free() -> int:
+    return shutil.disk_usage(SHM).free
+
+
+def _in_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _write(path: Path, data: bytes | memoryview) -> None:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(data)
+
+
+def _unlink(paths: Sequence[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+@torch.inference_mode(False)  # a tensor that is made in that mode does not count writes to it
+def _map(path: Path, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    try:  # unlike Python's mmap, this keeps no descriptor
+        flat = torch.from_file(
+            str(path), shared=False, size=torch.Size(shape).numel(), dtype=dtype, device="cpu"
+        )
+    except RuntimeError as error:
+        raise FileNotFoundError(path) from error
+    tensor = flat.view(*shape)
+    _segments[tensor] = path
+    return tensor

@@ -1,0 +1,69 @@
+"""Checks the offsets, ids and positions of a processor's result, with which the scheduler indexes tables."""
+
+from typing import Any
+
+import torch
+
+from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.call import Call
+
+_USUAL_NEW_TOKENS = 128  # SGLang's default
+
+
+def check(call: Call, output: upstream.Output, request: Any) -> None:
+    if call.preprocessed:  # which may bring its own of all three
+        _check_offsets(output)
+        _check_own_positions(call, output)
+    if any(one.get("padded_input_ids") is not None for one in call.preprocessed):
+        _check_own_padding(output)
+        output.padded_input_ids = None  # the scheduler pads with the hashes of what was really sent
+    if (ahead := int(output.mrope_position_delta)) > 0:  # as after a long time-lapse, under `video_time`
+        _leave_room_to_decode(call, len(output.input_ids) + ahead, request)
+
+
+def _spans(output: upstream.Output) -> list[tuple[int, ...]]:
+    return sorted(tuple(span) for item in output.mm_items for span in item.offsets or ())
+
+
+def _check_offsets(output: upstream.Output) -> None:
+    length, end = len(output.input_ids), 0
+    for first, last in _spans(output):
+        if not end <= first <= last < length:
+            raise ValueError(
+                f"The offsets {(first, last)} overlap others or pass the prompt's {length} tokens."
+            )
+        end = last + 1
+
+
+def _most_positions(call: Call) -> int:
+    return call.owner.hf_config.get_text_config().max_position_embeddings
+
+
+def _check_own_positions(call: Call, output: upstream.Output) -> None:
+    positions, delta, length = output.mrope_positions, output.mrope_position_delta, len(output.input_ids)
+    if positions.shape != (3, length) or delta.numel() != 1:
+        raise ValueError(f"The positions have the shape {list(positions.shape)} for {length} tokens.")
+    limit = max(_most_positions(call), length)
+    are_whole = {positions.dtype, delta.dtype} <= {torch.int32, torch.int64}
+    if not (are_whole and ((positions >= 0) & (positions < limit)).all() and delta >= -length):
+        raise ValueError(f"The positions must be whole numbers from 0 to {limit - 1}.")
+
+
+def _check_own_padding(output: upstream.Output) -> None:
+    padded = list(output.padded_input_ids or ())
+    for first, last in _spans(output):
+        padded[first : last + 1] = output.input_ids[first : last + 1]
+    if padded != list(output.input_ids):
+        raise ValueError("The padded ids must equal the prompt's ids wherever there is no media.")
+
+
+def _leave_room_to_decode(call: Call, next_position: int, request: Any) -> None:
+    """SGLang bounds a request's tokens, and not its positions, which here run ahead of them."""
+    if (room := _most_positions(call) - next_position) < 1:
+        raise ValueError(
+            f"The prompt needs {next_position} positions, and the model has {_most_positions(call)}. "
+            "A video takes some for each second, so send a shorter one."
+        )
+    sampling = request.sampling_params or {}
+    if (asked := sampling.get("max_new_tokens", _USUAL_NEW_TOKENS)) is None or asked > room:
+        request.sampling_params = sampling | {"max_new_tokens": room}

@@ -1,0 +1,209 @@
+"""The fixes that act in the processor. Each is a branch or a field of an item's plan, or of the prompt."""
+
+from sglang_vl_fastpath.common.families import ALL_MODELS, GLM, QWEN, QWEN2_5_VL, QWEN2_VL, QWEN3_VL, only
+from sglang_vl_fastpath.patcher.records import Models, Patch
+from sglang_vl_fastpath.processor.records import CHOICE, EITHER, PREPARING, here, protocols
+
+_REQUESTS = "sglang.srt.managers.io_struct"
+_PREPROCESSOR = "sglang.srt.disaggregation.encoder.preprocessor"
+_RECEIVER = "sglang.srt.disaggregation.encoder.receiver"
+_QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.whole == "Qwen2_5_VLProcessor")
+_QWEN2 = only(
+    f"{QWEN2_VL}, {QWEN2_5_VL}", lambda model: model.whole in ("Qwen2VLProcessor", "Qwen2_5_VLProcessor")
+)
+_QWEN3 = only(QWEN3_VL.text, lambda model: model.whole == "Qwen3VLProcessor")
+_TIMED = only(
+    f"{QWEN3_VL}, {GLM.models}", lambda model: model.whole in ("Qwen3VLProcessor", *GLM.whole_processors)
+)
+_CHAT = "sglang.srt.entrypoints.openai.serving_chat"
+# An encoder server never sees the prompt.
+_ROLES = dict.fromkeys(("image_tag", "expanded_ids", "own_ids", "dropped_media"), ("http",)) | {
+    "fallback_positions": ("scheduler",)
+}
+
+
+def _fix(name: str, models: Models, why: str, retire_when: str, needs: tuple[str, ...] = EITHER) -> Patch:
+    return Patch(
+        name, "fix", models, why, retire_when, CHOICE, needs=needs, roles=_ROLES.get(name, PREPARING)
+    )
+
+
+def _qwen_fix(name: str, models: Models, why: str, retire_when: str) -> Patch:
+    return _fix(name, models, why, retire_when, ("qwen_processor",))
+
+
+FIX_PATCHES = (
+    _qwen_fix(
+        "video_time",
+        _QWEN2_5,
+        "Stock gives a video's frames the times of 24 frames a second, whatever it sampled.",
+        "stock passes `video_metadata` for this model",
+        # True times can pass the model's last position, which stops the server.
+    )._replace(also_needs=(("qwen_checks",), ("position_limit",))),
+    _qwen_fix(
+        "qwen2_video_frames",
+        _QWEN2,
+        "Stock truncates the numbers of a video's frames, and resizes them bilinearly.",
+        "stock samples and resizes as qwen-vl-utils does",
+    ),
+    _fix(
+        "clear_background",
+        ALL_MODELS,
+        "Stock turns text on a clear background into a blank page: black text on Qwen, and white on GLM.",
+        "stock lays transparent images on a background that hides nothing",
+    ),
+    _fix(
+        "deep_grey",
+        ALL_MODELS,
+        "Stock clips 16-bit grey images, which leaves them nearly all white.",
+        "stock or Pillow scales 16-bit grey",
+    ),
+    _fix(
+        "request_options",
+        ALL_MODELS,
+        "Stock ignores a request's own limits on its media, such as `fps` and `max_pixels`.",
+        "stock follows these options for each item",
+    )._replace(
+        module=_REQUESTS,
+        wraps={f"{_REQUESTS}:GenerateReqInput.__getitem__": here("routes:pass_to_each_prompt")},
+    ),
+    _fix(
+        "long_videos",
+        ALL_MODELS,
+        "Stock refuses a clip whose sampled frames come to more than 1,280 MiB at their full size.",
+        "stock streams video, and limits the bytes that it holds at once",
+        ("qwen_video_stream", "glm_video_stream"),
+    )._replace(also_needs=(EITHER,)),
+    _qwen_fix(
+        "qwen3_video_size",
+        _QWEN3,
+        "Stock resizes a video twice, first for another model's patches, and so makes it too small.",
+        "stock calls `preprocess_qwen3_vl_video_sync` for these models",
+    ),
+    _qwen_fix(
+        "thin_videos",
+        QWEN.models,
+        "Stock rounds the short side of a very thin video down to nothing.",
+        "stock's `smart_resize` keeps each side at one patch or more",
+    ),
+    _qwen_fix(
+        "image_tag",
+        QWEN.models,
+        "Stock takes `<image>` in a user's text for a placeholder, and drops an image that it stands for.",
+        "stock counts the tag only where the model's own placeholders fall short",
+    ),
+    _fix(
+        "expanded_ids",
+        ALL_MODELS,
+        "Stock refuses a prompt whose pad tokens are already expanded.",
+        "stock takes expanded prompts beside raw media",
+    ),
+    _fix(
+        "own_ids",
+        ALL_MODELS,
+        "Stock decodes a prompt of ids and tokenises it again, which may give other ids.",
+        "stock expands the pad tokens in the client's own ids, for videos and on GLM too",
+    ),
+    _fix(
+        "trimmed_videos",
+        ALL_MODELS,
+        "Stock takes an MKV file that was trimmed without encoding to last for ages.",
+        "torchcodec leaves out packets that have no time",
+    ),
+    _fix(
+        "frame_lists",
+        ALL_MODELS,
+        "Stock refuses most videos that arrive as frames, and garbles those beside a file.",
+        "stock loads a list of frames, and makes metadata for it",
+    ),
+    _fix(
+        "frame_order",
+        ALL_MODELS,
+        "Stock seeks to the wrong frames where MPEG-TS, MPEG-PS or AVI has B-frames.",
+        "torchcodec seeks exactly in these containers",
+    ),
+    _fix(
+        "frame_times",
+        _TIMED,
+        "Stock states wrong times for the frames of a clip whose rate varies.",
+        "stock passes each frame's own time",
+    ),
+    _qwen_fix(
+        "single_frame",
+        QWEN.models,
+        "Stock refuses a video that has one frame.",
+        "stock repeats a single frame",
+    ),
+    _fix(
+        "glm_server_limits",
+        GLM.models,
+        "Stock fails on all media if `--mm-process-config` has `max_pixels` or its like.",
+        "stock translates these limits for GLM's processor",
+        ("glm_processor",),
+    ),
+    _fix(
+        "dropped_media",
+        ALL_MODELS,
+        "Stock leaves out media that has no placeholder, and answers all the same.",
+        "stock refuses more media than placeholders",
+    ),
+    _fix(
+        "fallback_positions",
+        ALL_MODELS,
+        "The positions that the scheduler works out for itself differ from those of the HTTP process.",
+        "stock's `compute_mrope_positions` uses the timing, every grid and the unpadded ids",
+    ),
+)
+
+
+# No patch needs these, since some servers do without them. Each is on while a patch that it carries is.
+CARRIERS = (
+    Patch(
+        "chat_requests",
+        "exact",
+        ALL_MODELS,
+        why="SGLang's model of a chat message drops the options that it does not know.",
+        retire_when="request_options has gone",
+        module=_CHAT,
+        wraps={f"{_CHAT}:OpenAIServingChat._convert_to_internal_request": here("routes:convert")},
+        reads=protocols("Chat"),
+        needs=("request_options",),
+        carries=("request_options",),
+        is_internal=True,
+    ),
+    Patch(
+        "encoder_pipeline",
+        "exact",
+        ALL_MODELS,
+        why="An encoder server prepares media without SGLang's processor.",
+        retire_when="our processor has gone",
+        module=_PREPROCESSOR,
+        wraps={
+            f"{_PREPROCESSOR}:EncoderPreprocessor.{name}": here(f"encoder:{step}")
+            for name, step in (
+                ("__init__", "built"),
+                ("_process_image_items", "images"),
+                ("_process_video_items", "videos"),
+            )
+        },
+        reads=protocols("Preprocessor"),
+        uses=("qwen_processor",),
+        needs=("qwen_processor",),
+        carries=("qwen_processor",),
+        is_internal=True,
+        roles=("encoder",),
+    ),
+    Patch(
+        "encoder_requests",
+        "exact",
+        ALL_MODELS,
+        why="A language server sends an encoder each item, and nothing of the request around it.",
+        retire_when="request_options has gone",
+        module=_RECEIVER,
+        wraps={f"{_RECEIVER}:MMReceiverBase._extract_url_data": here("routes:pass_to_an_encoder")},
+        reads=protocols("Receiver"),
+        needs=("request_options",),
+        carries=("request_options",),
+        is_internal=True,
+    ),
+)

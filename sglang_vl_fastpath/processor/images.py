@@ -1,0 +1,107 @@
+"""Decodes an image with SGLang's loader, corrects what that misreads, and plans its size."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms.functional import resize, to_pil_image
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.processor import backgrounds, upstream
+from sglang_vl_fastpath.processor.form import Form, Sides
+from sglang_vl_fastpath.processor.job import Job
+from sglang_vl_fastpath.processor.limits import Limits
+from sglang_vl_fastpath.processor.plan import Plan, Resize
+
+Pixels = Image.Image | torch.Tensor
+
+_CHANNELS = (1, 3, 4)
+_DEPTHS = (10, 12, 16)  # that cameras and scanners store in a 16-bit file, which does not say which
+_MOST_RATIO = 200
+
+
+class Picture(NamedTuple):
+    pixels: Pixels
+    fixes: frozenset[str] = frozenset()  # that acted on it
+
+    @property
+    def sides(self) -> Sides:
+        if isinstance(self.pixels, Image.Image):
+            return self.pixels.height, self.pixels.width
+        *_, height, width = _channels_first(self.pixels).shape
+        return height, width
+
+
+def decode(job: Job, content: object) -> Picture:
+    """`content` is a file's bytes, or an image that came decoded."""
+    if isinstance(content, np.ndarray | torch.Tensor):
+        return Picture(torch.as_tensor(content))
+    with upstream.own_budget():
+        image, _ = load(upstream.ImageLoader).load_image(content, job.placement.decodes_jpeg_on_the_card)
+    if isinstance(image, torch.Tensor):
+        return Picture(image)
+    fixes, info = set(), {key: value for key, value in image.info.items() if key == "exif"}
+    if "deep_grey" in job.switches and (grey := _as_8_bits(image)):
+        image, fixes = grey, {"deep_grey"}
+    chooses = job.family.chooses_a_background
+    if "clear_background" in job.switches and (page := backgrounds.laid_on_a_page(image, chooses)):
+        image, fixes = page, fixes | {"clear_background"}
+    if fixes:
+        image.info = info  # SGLang 0.5 turns GLM's images only in the next step
+    if chooses:
+        image = upstream.loaders().smart_to_rgb(image)
+    return Picture(image if image.mode == "RGB" else image.convert("RGB"), frozenset(fixes))
+
+
+def _as_8_bits(image: Image.Image) -> Image.Image | None:
+    """Pillow clips 16-bit grey, which makes all but the darkest 0.4% of the range white."""
+    if not image.mode.startswith("I"):
+        return None
+    values = np.asarray(image)
+    bits = int(values.max()).bit_length() if values.size and values.min() >= 0 else 0
+    if not 8 < bits <= _DEPTHS[-1]:
+        return None
+    depth = next(depth for depth in _DEPTHS if depth >= bits)
+    grey = Image.fromarray((values >> depth - 8).astype(np.uint8))
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
+    return grey
+
+
+def plan(form: Form, picture: Picture, limits: Limits) -> Plan:
+    """A request's limits mean one resize, as in qwen-vl-utils. transformers then leaves the image alone."""
+    size = _asked_size(form, picture.sides, limits) if any(limits) else None
+    return Plan(form, picture.sides, size and Resize(size), fixes=picture.fixes)
+
+
+def _asked_size(form: Form, sides: Sides, limits: Limits) -> Sides | None:
+    """None if it is the server's own."""
+    frames = form.temporal if form.counts_the_clip else 1
+    floor, ceiling = (form.bounds[0] or 1) / frames, (form.bounds[1] or math.inf) / frames
+    least, most = limits.frame_bounds(frames)
+    least, most = (min(max(value, floor), ceiling) for value in (least, most))
+    asked, usual = (
+        smart_resize(*sides, form.factor, *one) for one in ((min(least, most), most), (floor, ceiling))
+    )
+    if asked == usual:
+        return None
+    # Rounding may have passed the processor's limit on the aspect ratio, or one of the server's bounds.
+    size = smart_resize(*(min(side, _MOST_RATIO * min(asked)) for side in asked), form.factor, floor, ceiling)
+    return None if size == usual else size
+
+
+def resized(pixels: Pixels, plan: Plan) -> Pixels:
+    """After the plan's first resize, which on a CPU is Pillow's."""
+    if plan.first is None:
+        return pixels
+    if isinstance(pixels, torch.Tensor):
+        pixels = _channels_first(pixels)
+        pixels = to_pil_image(pixels).convert("RGB") if pixels.is_cpu else pixels
+    return resize(pixels, list(plan.first.size), plan.first.filter)
+
+
+def _channels_first(image: torch.Tensor) -> torch.Tensor:
+    return image if image.dim() != 3 or len(image) in _CHANNELS else image.permute(2, 0, 1)

@@ -1,0 +1,172 @@
+"""A request's own limits on its media, which stock ignores in silence. The plans follow them."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.plan import STEP
+
+Options = dict[str, Any]  # as a client has sent them
+
+FIELDS = {"image": "images_config", "video": "video_config"}
+_PIXELS = ("size", "min_pixels", "max_pixels")
+_RESIZED = ("resized_height", "resized_width")
+_FOLLOWED = {
+    "image": (*_PIXELS, *_RESIZED),
+    "video": (*_PIXELS, *_RESIZED, "total_pixels", "fps", "sample_fps", "max_frames", "nframes"),
+}
+_REFUSED = {"image": (), "video": ("video_start", "video_end")}  # stock would answer about the whole clip
+_SLOWEST = 1e-6  # frames a second
+_FEWEST_FRAMES = 2
+_EDGES = ("shortest_edge", "longest_edge")
+_SIDES = ("height", "width")
+
+
+class Limits(NamedTuple):
+    """On one item. None sets no limit."""
+
+    min_pixels: float | None = None
+    max_pixels: float | None = None
+    shortest_edge: float | None = None  # these two are `size`, which counts as in transformers
+    longest_edge: float | None = None
+    total_pixels: float | None = None
+    fps: float | None = None
+    sample_fps: float | None = None
+    max_frames: float | None = None
+    nframes: float | None = None
+
+    @property
+    def has_sampling(self) -> bool:
+        return any((self.fps, self.max_frames, self.nframes))
+
+    def frame_bounds(self, frames_in_a_size: int = 1) -> tuple[float, float]:
+        """The least and the most pixels of one frame."""
+        least = self.min_pixels or (self.shortest_edge or 0) / frames_in_a_size
+        return least, min(self.max_pixels or math.inf, (self.longest_edge or math.inf) / frames_in_a_size)
+
+    def share_of_the_total(self, frames: int) -> float:
+        return (self.total_pixels or math.inf) * STEP / frames
+
+    def most_frames(self, seconds: float | None = None) -> float:
+        """Without the clip's duration, a rate is no limit."""
+        exact = round(self.nframes / STEP) * STEP if self.nframes else math.inf
+        return min(
+            exact, seconds * self.fps if seconds and self.fps else math.inf, self.max_frames or math.inf
+        )
+
+
+def sent_for(request: upstream.Request | None, kind: str, items: list[object]) -> list[Options]:
+    """For each item: the request's options, and over them its own."""
+    shared = for_all(request, kind)
+    return [
+        _as_meant(of_one(shared, place, len(items)) | picked(own_options(one), kind))
+        for place, one in enumerate(items)
+    ]
+
+
+def typed(options: Options, kind: str) -> Limits:
+    _check(options, kind)
+    return Limits(
+        **{key: value for key, value in options.items() if key != "size"}, **options.get("size", {})
+    )
+
+
+def of_a_config(config: upstream.Config) -> Limits:
+    """Those of the server's own settings that a request could give too."""
+    return Limits(**{name: config[name] for name in Limits._fields if config.get(name)})
+
+
+def url_of(given: object) -> object:
+    """An item without its options."""
+    if isinstance(given, dict):
+        return given.get("url", given.get("image", given))
+    return getattr(given, "url", given)
+
+
+def for_all(request: upstream.Request | None, kind: str) -> Options:
+    general = _mapping(getattr(request, "mm_processor_kwargs", None))
+    sources = (general, general.get(f"{kind}s_kwargs"), getattr(request, FIELDS[kind], None))
+    return {key: value for source in sources for key, value in picked(source, kind).items()}
+
+
+def of_one(shared: Options, place: int, count: int) -> Options:
+    """A list has a value for each item, as qwen-vl-utils gives `fps`."""
+    values = {k: v[place] if isinstance(v, list) and len(v) == count else v for k, v in shared.items()}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def picked(source: object, kind: str) -> Options:
+    given = _mapping(source)
+    return {key: given[key] for key in (*_FOLLOWED[kind], *_REFUSED[kind]) if given.get(key) is not None}
+
+
+def _as_meant(sent: Options) -> Options:
+    """Stock serves whatever they are, so clients spell them loosely. What sets no limit is left out."""
+    options = _limits(sent)
+    size = options.pop("size", {})
+    if isinstance(size, int | float | list | tuple):
+        size = dict(zip(_SIDES, size if isinstance(size, list | tuple) else [size]))
+    if isinstance(size, Mapping):
+        size = _limits(size)
+        options = {key: size.pop(key) for key in _PIXELS[1:] if key in size} | options
+        _as_max_pixels(size, _SIDES, options)
+    _as_max_pixels(options, _RESIZED, options)
+    for key in options.keys() & {"max_frames", "nframes"}:
+        if type(options[key]) in (int, float):
+            options[key] = max(options[key], _FEWEST_FRAMES)
+    return options | _limits({"size": size})
+
+
+def _limits(options: Mapping[str, Any]) -> Options:
+    numbers = {key: _number(value) for key, value in options.items()}
+    return {key: value for key, value in numbers.items() if not _is_no_limit(value)}
+
+
+def _as_max_pixels(given: Options, names: tuple[str, str], options: Options) -> None:
+    """A height and a width give the most pixels, since no picture is to be squashed. One means a square."""
+    if sides := [given.pop(name) for name in names if type(given.get(name)) in (int, float)]:
+        options.setdefault("max_pixels", sides[0] * sides[-1])
+
+
+def _number(value: object) -> Any:
+    """Text is read as a number if it is one."""
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
+def _is_no_limit(value: Any) -> bool:
+    if type(value) in (int, float):
+        return value <= 0 or value >= 1 << 62
+    return value is None or (isinstance(value, str | Mapping) and not value)
+
+
+def _check(options: Options, kind: str) -> None:
+    for key, value in options.items():
+        if key in _REFUSED[kind]:
+            raise ValueError(f"The option {key} is not supported. These are: {', '.join(_FOLLOWED[kind])}.")
+        if key != "size":
+            _check_number(key, value)
+        elif not isinstance(value, Mapping) or value.keys() - _EDGES:
+            raise ValueError(f"size may have {', '.join((*_EDGES, *_SIDES))}, and cannot be {value!r:.60}.")
+        else:
+            for edge, pixels in value.items():
+                _check_number(f"size's {edge}", pixels)
+
+
+def _check_number(name: str, value: Any) -> None:
+    least = _SLOWEST if name.endswith("fps") else 1
+    if type(value) not in (int, float) or not value >= least:
+        raise ValueError(f"{name} must be a number of at least {least}, and not {value!r:.40}.")
+
+
+def own_options(given: object) -> Mapping[str, Any]:
+    if isinstance(given, dict):
+        return {**_mapping(given.get("preprocess_kwargs")), **given}
+    return _mapping(getattr(given, "preprocess_kwargs", None))
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}

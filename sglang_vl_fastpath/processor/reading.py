@@ -1,0 +1,117 @@
+"""Gets each item's bytes through SGLang's loader, under its permissions and limits."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from urllib.parse import unquote, urlparse
+
+import numpy as np
+import requests
+import torch
+from PIL import Image
+
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.cache.sources import Source, identify
+from sglang_vl_fastpath.processor.job import Wanted
+
+FrameList = list | tuple | np.ndarray | torch.Tensor  # a video that SGLang's loader passes on as it is
+
+SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)  # which are the server's own faults
+_NO_FILE = (
+    "it is neither base64 nor a file that the server may read. "
+    "--allow-local-media-files and --allowed-local-media-paths say which it may"
+)
+# SGLang's own words may quote the input, so a client gets these in their place.
+_REFUSED_URLS = {
+    "non-public": "its host is private, and the server has neither --allow-private-media-hosts "
+    "nor that host in --allowed-media-domains",
+    "domain is not allowed": "its host is not in the server's --allowed-media-domains",
+    "exceeds": "it is larger than --media-url-max-file-size-mb allows",
+}
+
+
+class Reader:
+    """For one request. Equal bytes are held once, and a file is read once, however often it is named."""
+
+    def __init__(self, needs_digests: bool) -> None:
+        self._needs_digests = needs_digests
+        self._contents: dict[str, object] = {}  # by their digest
+        self._files: dict[str, Source] = {}
+
+    def read(self, one: Wanted) -> Source:
+        """Runs in a loader's thread."""
+        if not isinstance(one.url, str | bytes):
+            if not isinstance(one.url, Image.Image if one.kind == "image" else FrameList):
+                raise failure(one, f"a {type(one.url).__name__} is no {one.kind}")
+            return Source(None, one.url)
+        with fetching(one, one.url):
+            content = fetch(one.kind, one.url)
+        if not self._needs_digests:
+            return Source(None, content) if isinstance(content, bytes) else Source(None, None, content)
+        source = (isinstance(content, str) and self._files.get(content)) or identify(content)
+        if source.digest and source.content is not None:
+            source = source._replace(content=self._contents.setdefault(source.digest, source.content))
+        return self._files.setdefault(content, source) if isinstance(content, str) else source
+
+
+def fetch(kind: str, url: str | bytes) -> bytes | str:
+    """An item's bytes, or the path of a video."""
+    if kind == "video":
+        return upstream.loaders()._normalize_video_input(url) or b""
+    if isinstance(url, str) and url.startswith("file://"):
+        url = unquote(urlparse(url).path)
+    return upstream.loaders().get_image_bytes(url)
+
+
+def options_of(given: object) -> object:
+    """All that an item has beside its URL."""
+    return load(upstream.ImageLoader).media_preprocess_kwargs(given, defaults={"detail": "auto"})
+
+
+def failure(one: Wanted, cause: str) -> ValueError:
+    return ValueError(
+        f"An exception occurred while loading {one.kind.upper()} data at index {one.place}: {cause}."
+    )
+
+
+@contextlib.contextmanager
+def fetching(one: Wanted, url: object) -> Iterator[None]:
+    of_a_client: tuple[type[Exception], ...] = (*upstream.loaders().CLIENT_MEDIA_EXCEPTIONS, OSError)
+    try:
+        yield
+    except of_a_client as error:
+        if isinstance(error, OSError) and error.errno in SHORTAGES:
+            raise
+        raise failure(one, _why_not_fetched(error.__cause__ or error, url)) from None
+
+
+def _why_not_fetched(error: BaseException, url: object) -> str:
+    if "byte budget" in str(error):
+        return "the request's media comes to more bytes than the server takes"
+    if not isinstance(url, str):
+        return "it is no image"
+    if url.startswith("data:"):
+        return "its data URL does not hold valid base64"
+    if not url.startswith(("http://", "https://")):
+        return _NO_FILE
+    if isinstance(error, requests.RequestException):
+        answer = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
+        return f"it could not be downloaded ({answer})"
+    return next(
+        (why for words, why in _REFUSED_URLS.items() if words in str(error)), "its URL cannot be used"
+    )
+
+
+@contextlib.contextmanager
+def decoding_an_image(one: Wanted) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise failure(one, "it has more pixels than Pillow's limit against decompression bombs") from None
+    except upstream.loaders().CLIENT_MEDIA_EXCEPTIONS as error:
+        is_unknown = isinstance(error.__cause__ or error, Image.UnidentifiedImageError)
+        cause = (
+            "it is in no image format that the server knows" if is_unknown else "it is damaged or cut short"
+        )
+        raise failure(one, f"the image cannot be decoded: {cause}") from None

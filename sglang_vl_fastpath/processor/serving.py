@@ -1,0 +1,103 @@
+"""One request in the HTTP process: our own path where that covers it, and otherwise SGLang's."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from sglang_vl_fastpath.processor import disconnects, figures, grid_limit, items, pipeline, prompt, short_way
+from sglang_vl_fastpath.processor.call import Call
+from sglang_vl_fastpath.processor.checks import diagnosis, results
+from sglang_vl_fastpath.processor.family import KINDS
+from sglang_vl_fastpath.processor.job import Job, Wanted
+from sglang_vl_fastpath.processor.packing import Packing
+from sglang_vl_fastpath.processor.reading import Reader
+from sglang_vl_fastpath.processor.setup import Setup
+from sglang_vl_fastpath.processor.upstream import Output
+from sglang_vl_fastpath.processor.wanting import are_covered, wanted_of
+
+_T = TypeVar("_T")
+_SHORT_TEXT = 2000  # characters, which take about as long to tokenise as a hop to a thread
+_CHARACTERS_A_TOKEN, _CHARACTERS_A_FRAME = 4, 30
+
+
+async def serve(call: Call, setup: Setup, stock: Callable[[], Awaitable[Output]]) -> Output:
+    call.switches.count(["checks"])
+    with diagnosis.naming_the_cause(call):
+        results.check_request(call)
+        job = setup.job_for(call)
+        if output := await _by_our_path(call, setup, job):
+            results.check(call, output)
+            return items.send(call.owner, output, call.is_short_way)
+        if call.switches.runs("grid_limit"):
+            grid_limit.check_own_grids(call.preprocessed)
+        output = await stock()
+    try:
+        results.check(call, output)
+    except BaseException:
+        items.discard(call.owner, output)
+        raise
+    return output
+
+
+async def _by_our_path(call: Call, setup: Setup, job: Job) -> Output | None:
+    """None, before anything is read, for a request that is left to SGLang."""
+    if call.preprocessed or call.request.audio_data or not call.has_a_prompt or not any(call.media.values()):
+        call.leave("the media is preprocessed, or is neither images nor videos")
+        return None
+    wanted = [
+        one
+        for kind in KINDS
+        for one in wanted_of(job, kind, call.media[kind], call.request, call.takes_dicts(kind))
+    ]
+    if not are_covered(job, wanted[len(call.media["image"]) :]):
+        call.leave("a video is a list in a form that only SGLang reads")
+        return None
+    context = setup.context_for(call)
+    length = len(call.prompt) * (1 if isinstance(call.prompt, str) else _CHARACTERS_A_TOKEN)
+    parsed = await _text_work(job, length, prompt.parse, context, call.prompt)
+    if parsed is None:
+        call.leave("the prompt does not have one placeholder for each image and video")
+        return None
+    if short_way.is_for_sglangs_cache(call, wanted, parsed):
+        return None
+    work = _prepare(call, job, wanted, context, parsed, length)
+    if call.media["video"] and job.switches.runs("media"):
+        return await disconnects.while_connected(call.request, work)
+    return await work
+
+
+async def _prepare(
+    call: Call, job: Job, wanted: list[Wanted], context: prompt.Context, parsed: prompt.Prompt, length: int
+) -> Output:
+    short = _text_work(job, length, prompt.short_ids, context, parsed)  # meanwhile
+    read = short_way.reader(call) if call.is_short_way else Reader(job.cache is not None).read
+    how = Packing(
+        partial(items.as_stock_groups, job.family),
+        partial(items.identify, call.owner),
+        items.must_identify,
+        # SGLang 0.5 takes the caller's own hashes in the place of ours.
+        may_identify=bool(call.media["video"]) and not getattr(call.request, "mm_hashes", None),
+    )
+    prepared = await pipeline.prepare(job, wanted, read, how)
+    order = prompt.order_of(context, parsed)
+    parts = [prepared.parts[place] for place in order]
+    stamps = _CHARACTERS_A_FRAME * sum(len(part.seconds) for part in parts) * job.family.states_times
+    size = stamps + length * ((unfilled := await short) is None)
+    ids, spans, fixes = await _text_work(job, size, prompt.filled, context, parsed, unfilled, parts)
+    job.switches.count(fixes)
+    figures.note_savings(call.request, prepared.savings)
+    spans_of = dict(zip(order, spans))
+    placed = [
+        (entry, [span for place in places for span in spans_of[place]]) for places, entry in prepared.items
+    ]
+    return items.assemble(call.owner, job.family, ids, placed)
+
+
+def _text_work(job: Job, length: int, function: Callable[..., _T], *args: object) -> asyncio.Future[_T]:
+    """Starts it at once. A short text must not queue behind others' media."""
+    if length > _SHORT_TEXT:
+        return asyncio.wrap_future(job.workers.loaders.submit(function, *args))
+    done: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
+    done.set_result(function(*args))
+    return done

@@ -1,0 +1,79 @@
+"""SGLang's shorter way for a Qwen request with images alone, which reads and names them otherwise."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from PIL import ExifTags, Image
+
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.processor import images, items, making, reading, upstream
+from sglang_vl_fastpath.processor.cache.sources import Source
+from sglang_vl_fastpath.processor.call import Call
+from sglang_vl_fastpath.processor.job import Job, Wanted
+from sglang_vl_fastpath.processor.limits import Limits
+from sglang_vl_fastpath.processor.prompt import Prompt
+
+
+def reader(call: Call) -> Callable[[Wanted], Source]:
+    owner = cast(upstream.Artifacts, call.owner)
+    claims = getattr(call.request, "mm_content_hashes", None)
+    if claims is not None and len(claims) != len(call.media["image"]):
+        raise ValueError(
+            f"mm_content_hashes has {len(claims)} entries for {len(call.media['image'])} images."
+        )
+
+    def read(one: Wanted) -> Source:
+        with reading.fetching(one, one.url):
+            try:
+                snapshot = owner.snapshot_media_source(one.given, owner.artifact_modality)
+            except TypeError:
+                raise ValueError from None
+        check_the_claim(one, claims and claims[one.place], snapshot.content_digest)
+        name = owner._artifact_key(snapshot.content_digest, one.given)
+        return Source(f"{name} {_orientation(snapshot.data)}", snapshot.data, name=name)
+
+    return read
+
+
+def check_the_claim(one: Wanted, claim: object, digest: str) -> None:
+    if claim and (claimed := load(upstream.ImageLoader).parse_content_hash(claim)) != digest:
+        raise ValueError(
+            f"content hash mismatch for media_data[{one.place}]: expected {claimed}, got {digest}"
+        )
+
+
+def _orientation(image: object) -> object:
+    """Stock turns a Pillow image by this tag, which its digest leaves out. A file's digest covers it."""
+    return image.getexif().get(ExifTags.Base.Orientation) if isinstance(image, Image.Image) else None
+
+
+def is_for_sglangs_cache(call: Call, wanted: Sequence[Wanted], prompt: Prompt) -> bool:
+    """Under `--mm-preprocess-cache-size-mb` that leads the request, and calls back for each miss."""
+    is_on = call.is_short_way and call.owner.mm_preprocess_cache.enabled
+    return is_on and not prompt.fixes and not any(one.fixes for one in wanted)
+
+
+def artifacts(job: Job, entries: Sequence[Any]) -> list[object]:
+    """For SGLang's misses, whose media `images.decode` has made."""
+    form = job.rules["image"].form
+    tasks = [
+        making.Task(
+            one.artifact_key,
+            Source(None, None, name=one.artifact_key),
+            one.media,
+            images.plan(form, one.media, Limits()),
+            is_as_digested=True,
+        )
+        for one in entries
+    ]
+    made = making.of_images(job, tasks)
+    return [
+        load(upstream.QwenModule).QwenVLImagePreprocessArtifact(
+            one.content_digest,
+            one.artifact_key,
+            items.named_hash(entry),
+            entry.feature,
+            items.data_of(entry.parts),
+        )
+        for one, entry in zip(entries, made)
+    ]

@@ -1,0 +1,132 @@
+"""Guards the processor by its behaviour: tiny media must come out of our path as it does out of SGLang's."""
+
+import asyncio
+import base64
+import copy
+import io
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from sglang_vl_fastpath.patcher.applied import AppliedPatch, uncounted
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.processor import serving, upstream
+from sglang_vl_fastpath.processor.call import Call
+from sglang_vl_fastpath.processor.setup import Setup
+from sglang_vl_fastpath.processor.switches import FIXES, Switches
+from sglang_vl_fastpath.processor.workers import Workers
+
+_NOT_COMPARED = ("mm_items", "padded_input_ids")  # the scheduler pads a prompt that comes without the second
+_HASHES = ("hash", "identity", "pad_value", "pad_values")
+_verdicts: dict[str, str | None] = {}  # a process may build the same processor again
+
+
+def difference(owner: Any, patch: AppliedPatch, setup: Setup) -> str | None:
+    """What differs, or None."""
+    switches = Switches.around(patch).without(*FIXES, "media_cache", "checks", "byte_pixels")
+    forms = [rules.form.settings for rules in setup.job(owner, switches, False, False).rules.values()]
+    case = repr(
+        [type(setup.family), owner.hf_config.model_type, forms, owner.video_config, [*switches.patches]]
+    )
+    if case not in _verdicts:
+        # In a thread, since this one may have an event loop running.
+        with uncounted(), ThreadPoolExecutor(1) as thread, ThreadPoolExecutor(1) as loaders:
+            twin = _on_the_cpu(owner, loaders)
+            own = replace(setup, workers=Workers(loaders, 1, None, 1, None))
+            _verdicts[case] = thread.submit(asyncio.run, _compare(twin, patch, own, switches)).result()
+    return _verdicts[case]
+
+
+def _on_the_cpu(owner: Any, loaders: ThreadPoolExecutor) -> Any:
+    """SGLang's own class with the same settings, off the card, where the scheduler is sizing its pool."""
+    base = owner.fastpath_base
+    settings = {
+        "__module__": base.__module__,
+        "gpu_image_decode": False,
+        "gpu_video_decode": False,
+        "video_preprocessing_device": "cpu",
+        "keep_mm_features_on_device": False,
+        "_fast_image_processor_device": lambda self, processor: "cpu",
+        "_prepare_mm_items_for_transport": lambda self, items: items,
+    }
+    twin = copy.copy(owner)
+    twin.__class__ = type(base.__name__, (base,), settings)
+    twin.io_executor, twin.mm_processor_executor = loaders, None
+    twin.mm_preprocess_cache = SimpleNamespace(enabled=False)
+    return twin
+
+
+async def _compare(twin: Any, patch: AppliedPatch, setup: Setup, switches: Switches) -> str | None:
+    image, clip = _media()
+    marks = setup.family.placeholder
+    for media in ({"image": [image], "video": []}, {"image": [image], "video": [clip]}):
+        text = "".join(f"{kind} {marks(kind)}" for kind, some in media.items() if some) + "?"
+        request = load(upstream.Requests).GenerateReqInput(text=text, video_data=media["video"] or None)
+        stock = partial(twin.process_mm_data_async, media["image"], text, request)
+        try:
+            expected = await _contents(twin, stock)
+        except Exception:  # as without FFmpeg, or under settings that only a fix makes work
+            continue
+        call = Call(twin, patch, setup.family, switches, text, media, request)
+        try:
+            found = await _contents(twin, partial(serving.serve, call, setup, _left_to_stock))
+        except Exception as error:
+            return f"our processor raised {error!r:.200}"
+        if differing := [name for name in expected if not _is_equal(found.get(name), expected[name])]:
+            return f"SGLang's processor gave another {differing[0]} than ours"
+    return None
+
+
+async def _left_to_stock() -> upstream.Output:
+    raise RuntimeError("it would not take a plain request")
+
+
+def _media() -> tuple[str, str]:
+    """Neither has a size that any model leaves as it is, and the clip's frames are not all taken."""
+    noise = np.random.default_rng(0).integers(0, 256, (11, 45, 70, 3), np.uint8)
+    first, *rest = (Image.fromarray(frame) for frame in noise)
+    first.save(image := io.BytesIO(), "PNG")
+    first.convert("L").save(
+        clip := io.BytesIO(),
+        "GIF",
+        save_all=True,
+        append_images=[one.convert("L") for one in rest],
+        duration=200,
+    )
+    return tuple(f"data:;base64,{base64.b64encode(file.getvalue()).decode()}" for file in (image, clip))  # type: ignore[return-value]
+
+
+async def _contents(owner: Any, process: Callable[[], Awaitable[upstream.Output]]) -> dict[str, object]:
+    """All of a result, by names that a message can use."""
+    with upstream.own_budget():
+        output: Any = await process()
+    if hasattr(owner, "finalize_cache_identities"):
+        owner.finalize_cache_identities(output)
+    found = {name: getattr(output, name) for name in _fields(output) if name not in _NOT_COMPARED}
+    found["number of items"] = len(output.mm_items)
+    for item in output.mm_items:
+        item.set_pad_value()
+        kind, names = item.modality.name.lower(), _fields(item)
+        if load(upstream.Environment).envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
+            names = [name for name in names if name not in _HASHES]
+        found |= {f"{name} of the {kind}": getattr(item, name) for name in names}
+    return found
+
+
+def _fields(value: Any) -> list[str]:
+    return list(getattr(value, "__struct_fields__", None) or vars(value))
+
+
+def _is_equal(ours: Any, stocks: Any) -> bool:
+    if isinstance(stocks, torch.Tensor):
+        return isinstance(ours, torch.Tensor) and ours.dtype == stocks.dtype and ours.equal(stocks)
+    if isinstance(stocks, dict):
+        return ours.keys() == stocks.keys() and all(_is_equal(ours[key], stocks[key]) for key in stocks)
+    return ours == stocks

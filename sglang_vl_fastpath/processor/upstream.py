@@ -1,0 +1,327 @@
+"""What the processor uses of SGLang. `common/upstream.py` explains these Protocols.
+
+It has no digests. These signatures guard it, and so does `trial.py`. What only some releases have is found
+by looking for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sglang_vl_fastpath.common.upstream import (  # noqa: F401
+    Context,
+    Deployment,
+    Environment,
+    Flags,
+    Item,
+    Items,
+    Kinds,
+    Roles,
+)
+from sglang_vl_fastpath.patcher.interfaces import defined_in, load
+
+if TYPE_CHECKING:  # `status` reads this file, and must not load torch
+    import torch
+
+_SRT = "sglang.srt"
+_BASE = f"{_SRT}.multimodal.processors.base_processor"
+_QWEN = f"{_SRT}.multimodal.processors.qwen_vl"
+_READER = f"{_SRT}.utils.video_decoder"
+_MANAGER = f"{_SRT}.managers.tokenizer_manager"
+
+Config = Mapping[str, Any]  # one kind's part of `--mm-process-config`
+
+
+# A request
+
+
+@defined_in(f"{_SRT}.managers.io_struct:GenerateReqInput")
+class Request(Protocol):
+    rid: Any
+    image_data: Any
+    video_data: Any
+    audio_data: object
+    sampling_params: Any
+    mm_hashes: object
+    mm_content_hashes: Sequence[str | None] | None
+    cache_salt: object
+    extra_key: object
+    background: bool
+
+
+@defined_in(f"{_SRT}.managers.io_struct")
+class Requests(Protocol):
+    GenerateReqInput: Callable[..., Request]
+
+
+@defined_in(f"{_MANAGER}:TokenizerManager")
+class TokenizerManager(Protocol):
+    def _init_req_state(
+        self, obj: Request, request: object = None, *args: object, **kwargs: object
+    ) -> None: ...
+
+
+@defined_in(f"{_MANAGER}:TokenizerManager")
+class Validating(Protocol):
+    async def _tokenize_one_request(self, obj: Request, *args: object, **kwargs: object) -> object: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat")
+class Chat(Protocol):
+    tokenizer_manager: object
+
+    def _convert_to_internal_request(self, request: object, raw_request: object = None) -> object: ...
+
+
+@defined_in(f"{_BASE}:MultimodalProcessorOutput")
+class Output(Protocol):
+    mm_items: list[Item]
+    input_ids: list[int]
+    padded_input_ids: list[int] | None
+    mrope_positions: torch.Tensor
+    mrope_position_delta: torch.Tensor
+
+    def build_padded_input_ids(self, input_ids: list[int], mm_items: list[Item]) -> list[int] | None: ...
+
+
+@defined_in(_BASE)
+class Outputs(Protocol):
+    MultimodalProcessorOutput: Any
+
+
+# SGLang's processors
+
+
+@defined_in(f"{_SRT}.managers.multimodal_processor")
+class Choice(Protocol):
+    def get_mm_processor_cls(self, hf_config: object, *args: object) -> type | None: ...
+    def get_mm_processor(self, hf_config: object, *args: object, **kwargs: object) -> Processor: ...
+
+
+@defined_in()
+class Processor(Protocol):
+    models: list[type]
+    hf_config: Any
+    server_args: Any
+    mm_tokens: Any
+    image_config: Config
+    video_config: Config
+    _processor: Any  # transformers' own
+    _tokenizer: Any
+    _tokenizer_auto_adds_specials: bool
+    io_executor: Executor
+    mm_processor_executor: Any
+    mm_io_worker_num: int
+    mm_processor_worker_num: int
+    mm_preprocess_cache: Any
+    uses_media_artifacts_without_cache: bool
+    gpu_image_decode: object
+    video_preprocessing_device: str | None
+    disable_fast_image_processor: bool
+    keep_mm_features_on_device: bool
+    retry_on_cpu_after_gpu_oom: bool
+    cudaipc_mmfeature_pool: IpcPool
+
+    async def process_mm_data_async(
+        self, image_data: object, input_text: object, request_obj: Request, *args: object
+    ) -> Output: ...
+    def process_and_combine_mm_data(self, *args: object) -> object: ...
+    def compute_mrope_positions(self, input_ids: Sequence[int], mm_items: list[Item]) -> object: ...
+    def shutdown(self) -> None: ...
+    def _is_preprocessed_input(self, data: object) -> bool: ...
+    def _fast_image_processor_device(self, processor: object) -> str | None: ...
+    def _temporary_fast_processor_cuda_pool(self, device: str | None) -> Any: ...
+    def _postprocess_mm_items_before_transport(self, mm_items: list[Item], *, images: None) -> list[Item]: ...
+    def _prepare_mm_items_for_transport(self, mm_items: list[Item]) -> list[Item]: ...
+
+
+@defined_in(f"{_QWEN}:QwenVLImageProcessor")
+class QwenProcessor(Protocol):
+    model_type: str
+    mm_tokens: Any
+    vision_start_token_id: int
+    vision_end_token_id: int
+    _spatial_merge_size: int
+    _tokens_per_second: float | None
+
+    def _mark_cuda_ipc_features_for_deferred_reconstruction(self, mm_items: list[Item]) -> None: ...
+    def _compute_image_only_mrope_positions_from_offsets(
+        self, input_len: int, mm_items: list[Item], dtype: torch.dtype, device: torch.device
+    ) -> Positioned | None: ...
+
+
+@defined_in(f"{_QWEN}:QwenVLImageProcessor")
+class Artifacts(Protocol):
+    """SGLang's shorter way for a request with images alone."""
+
+    artifact_modality: object
+
+    def snapshot_media_source(self, source: object, modality: object) -> Any: ...
+    def decode_media_snapshot(self, snapshot: Any, modality: object) -> object: ...
+    def prepare_artifact_batch(self, entries: list[Any], *args: object) -> list[object]: ...
+    def _artifact_key(self, content_digest: str, source: object) -> str: ...
+
+
+@defined_in(_QWEN)
+class QwenModule(Protocol):
+    QwenVLImagePreprocessArtifact: Callable[..., object]
+    resolve_multimodal_item_hash: Callable[..., int]
+    smart_resize: Callable[..., tuple[int, int]]
+    smart_nframes: Callable[..., int]
+
+
+@defined_in(f"{_SRT}.multimodal.processors.glm4v")
+class GlmModule(Protocol):
+    def split_glm_video_items(self, mm_data: object) -> tuple[list[object], list[Config]]: ...
+    def glm_processor_video_config(self, processor: object) -> dict[str, Any]: ...
+    def _merge_glm_video_configs(
+        self, default_config: Config, item_configs: list[Config]
+    ) -> list[Config]: ...
+    def preprocess_video_frames_sync(self, frame_list: object) -> tuple[object, Config]: ...
+    def _hf_sample_frame_indices(
+        self, video_processor: object, total_frames: int, fps: float, duration: float, video_config: Config
+    ) -> list[int] | None: ...
+    def glm_sample_frame_indices(
+        self, total_frames: int, fps: float, duration: float, *, target_fps: object, max_frame_count: object
+    ) -> list[int]: ...
+
+
+Positioned = tuple["torch.Tensor", "torch.Tensor"]  # M-RoPE's positions, and their lead over the tokens
+
+
+@defined_in(f"{_SRT}.layers.rotary_embedding")
+class Positions(Protocol):
+    MRotaryEmbedding: Any
+
+
+# Reading and decoding
+
+
+@defined_in(f"{_SRT}.multimodal.media_artifacts.base")
+class ImageLoader(Protocol):
+    load_image: Callable[..., tuple[Any, object]]
+    parse_content_hash: Callable[[object], str | None]
+    snapshot_media: Callable[[object], Any]
+    media_preprocess_kwargs: Callable[..., dict[str, object]]
+
+
+class Loaders(Protocol):
+    """The module that defines `load_image`, which is another in each release line."""
+
+    CLIENT_MEDIA_EXCEPTIONS: tuple[type[Exception], ...]
+
+    def get_image_bytes(self, image_file: str | bytes) -> bytes: ...
+    def _normalize_video_input(self, video_file: object) -> bytes | str | None: ...
+    def smart_to_rgb(self, image: object) -> Any: ...
+
+
+@defined_in(_READER)
+class Decoding(Protocol):
+    VideoDecoderWrapper: Callable[..., Reader]
+    _BACKEND: str
+
+
+@defined_in(f"{_READER}:VideoDecoderWrapper")
+class Reader(Protocol):
+    _decoder: Any  # torchcodec's or decord's
+    _tc_kwargs: dict[str, str]
+    avg_fps: float
+    frame_shape: tuple[int, int]
+
+    def get_frames_as_tensor(self, indices: list[int]) -> torch.Tensor: ...
+    def __len__(self) -> int: ...
+
+
+def loaders() -> Loaders:
+    return home_of(load(ImageLoader).load_image)
+
+
+def home_of(function: Callable[..., object]) -> Any:
+    return sys.modules[function.__module__]
+
+
+@functools.cache
+def _budgets() -> Any:
+    """SGLang limits a request's bytes from 1.0 on."""
+    name = f"{_SRT}.multimodal.media_budget"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def own_budget() -> contextlib.AbstractContextManager[object]:
+    """Around the decoding of bytes for which the request was charged when they were read."""
+    return _budgets().media_budget() if _budgets() else contextlib.nullcontext()
+
+
+def check_decoded_bytes(size: int) -> None:
+    if _budgets():
+        _budgets().check_decoded_bytes(size)
+
+
+def hashes_all_inputs() -> bool:
+    """SGLang 0.5 knows some images by their file's bytes, and a video by its pixels without their timing."""
+    return hasattr(load(Items).MultimodalDataItem, "bind_processor_fingerprint")
+
+
+# Sending and keeping
+
+
+@defined_in(f"{_SRT}.multimodal.transport.cuda_ipc:MmItemMemoryPool")
+class IpcPool(Protocol):
+    def cancel_proxy(self, proxy: object) -> None: ...
+
+
+@defined_in(f"{_SRT}.multimodal.transport.cuda_ipc")
+class CudaIpc(Protocol):
+    CudaIpcTensorTransportProxy: type
+
+
+@defined_in(f"{_SRT}.managers.mm_utils")
+class Transport(Protocol):
+    ShmPointerMMData: Any
+    make_shm_name: Callable[[str], str]
+
+    def _wrap_tensor_or_list(self, value: object, precomputed_hash: object = None, *args: object) -> Any: ...
+
+
+@defined_in(f"{_MANAGER}:TokenizerManager")
+class Flushing(Protocol):
+    mm_processor: object
+
+    async def flush_cache(self, *args: object, **kwargs: object) -> Any: ...
+
+
+@defined_in(_MANAGER)
+class Stopping(Protocol):
+    kill_process_tree: Callable[..., None]
+
+
+# An encoder server
+
+
+@defined_in(f"{_SRT}.disaggregation.encoder.preprocessor:EncoderPreprocessor")
+class Preprocessor(Protocol):
+    model_config: Any
+    vision_config: Mapping[str, Config]
+    encoder_media_processor_config: Any
+    image_processor: object
+    video_processor: object
+    use_image_processor_gpu: bool
+    io_executor: Executor
+    preproc_executor: Executor
+    _model_preprocessor: object
+
+    async def _process_image_items(self, mm_items: object, *args: object) -> Any: ...
+    async def _process_video_items(self, mm_items: object, *args: object) -> Any: ...
+    def _calculate_timestamps(self, indices: list[float], video_fps: float, merge_size: int) -> object: ...
+
+
+@defined_in(f"{_SRT}.disaggregation.encoder.receiver:MMReceiverBase")
+class Receiver(Protocol):
+    def _extract_url_data(self, request_obj: Request) -> list[dict[str, Any]]: ...

@@ -1,0 +1,1 @@
+"""From a video as it was sent to the frames that its plan names."""

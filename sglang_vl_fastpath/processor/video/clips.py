@@ -1,0 +1,126 @@
+"""Opens a video file with SGLang's decoder, and finds out what its plan must know."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.processor import reading, upstream
+from sglang_vl_fastpath.processor.cache.sources import Snapshot, Source
+from sglang_vl_fastpath.processor.job import Job, Wanted
+from sglang_vl_fastpath.processor.plan import Probe
+from sglang_vl_fastpath.processor.video import in_order
+
+_TOLERANCE = 0.05  # seconds: half a step of the finest stamp. Containers round a steady rate by less
+_NEED_PACKETS = ("frame_order", "trimmed_videos", "frame_times")
+
+
+@dataclass
+class Clip:
+    probe: Probe
+    frames: Any = None  # if it came decoded
+    reader: upstream.Reader | None = None
+    source: in_order.Source = b""
+    skipped: int = 0  # packets at its start that are no frames
+    is_as_digested: bool = True
+    snapshot: Snapshot | None = None  # which must last while `source` is read
+
+    @property
+    def is_read_in_order(self) -> bool:
+        return "frame_order" in self.probe.fixes
+
+    @property
+    def is_on_the_card(self) -> bool:
+        """Whether it is decoded there."""
+        if self.reader is None or self.is_read_in_order or not is_torchcodec():
+            return False
+        return self.reader._tc_kwargs.get("device", "cpu") != "cpu"
+
+
+def is_torchcodec() -> bool:
+    return load(upstream.Decoding)._BACKEND == "torchcodec"
+
+
+def has_packets() -> bool:
+    """Whether SGLang's decoder lets us read a clip packet by packet."""
+    return is_torchcodec() and hasattr(importlib.import_module("torchcodec.decoders"), "Demuxer")
+
+
+def open_file(job: Job, one: Wanted, source: Source) -> Clip:
+    """Runs in a loader's thread. It opens the very bytes that were digested, if it can."""
+    if source.path is None:
+        return _opened(job, one, source.content)
+    try:
+        if source.content is not None:
+            return _opened(job, one, source.content)
+        if snapshot := Snapshot.of(source):
+            clip = _opened(job, one, snapshot.path)
+            clip.snapshot = snapshot
+            return clip
+    except OSError as error:
+        job.switches.step_aside("media_cache", f"a large video file cannot be copied ({error.strerror})")
+    except ValueError:
+        pass  # FFmpeg may need the file's name to tell its format
+    clip = _opened(job, one, source.path)
+    clip.is_as_digested = False
+    return clip
+
+
+def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
+    device = "cuda" if job.placement.decodes_video_on_the_card else "cpu"
+    try:
+        reader = load(upstream.Decoding).VideoDecoderWrapper(source, device=device)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # as in SGLang, whose decoders raise all kinds
+        has_no_picture = "No valid stream" in str(error) or "best video stream" in str(error)
+        cause = (
+            "it has no picture track"
+            if has_no_picture
+            else "it is damaged, or in no format that FFmpeg knows"
+        )
+        raise reading.failure(one, f"the video cannot be decoded: {cause}") from None
+    clip = Clip(Probe(len(reader), reader.avg_fps, reader.frame_shape), None, reader, source)
+    if has_packets():
+        _correct(job, clip, reader._decoder.metadata)
+    else:
+        for name in _NEED_PACKETS:
+            job.switches.step_aside(name, "it needs torchcodec with a Demuxer, as in 0.17")
+    return clip
+
+
+def _correct(job: Job, clip: Clip, metadata: Any) -> None:
+    probe, source = clip.probe, clip.source
+    if "frame_order" in job.switches and is_misread_by_seeking(source):
+        probe = probe._replace(
+            rate=in_order.true_rate(source) or probe.rate, fixes=frozenset({"frame_order"})
+        )
+    start = metadata.begin_stream_seconds
+    if (
+        "trimmed_videos" in job.switches
+        and start
+        and start <= in_order.EARLIEST
+        and in_order.is_matroska(source)
+    ):
+        # Cut without encoding, it starts with packets that have no time. torchcodec lists those first.
+        times, end = in_order.known_times(source), metadata.end_stream_seconds
+        if times and end > times[0]:
+            clip.skipped, rate = probe.length - len(times), round(len(times) / (end - times[0]), 6)
+            probe = probe._replace(length=len(times), rate=rate, fixes=frozenset({"trimmed_videos"}))
+    if "frame_times" in job.switches and job.family.states_times and probe.rate:
+        probe = _with_true_times(probe, in_order.known_times(source))
+    clip.probe = probe
+
+
+def is_misread_by_seeking(source: in_order.Source) -> bool:
+    """With B-frames in MPEG-TS, MPEG-PS or AVI, a seek finds another frame, or none."""
+    return in_order.indexes_by_decoding_order(source) and in_order.reorders(source)
+
+
+def _with_true_times(probe: Probe, shown: list[float]) -> Probe:
+    """Stock stamps a frame with its number over the average rate, which is wrong if the rate varies."""
+    times = tuple(round(time - shown[0], 6) for time in shown)
+    is_steady = all(abs(time - number / probe.rate) <= _TOLERANCE for number, time in enumerate(times))
+    if is_steady or len(times) != probe.length:
+        return probe
+    return probe._replace(times=times, fixes=probe.fixes | {"frame_times"})

@@ -1,0 +1,136 @@
+"""A video that arrives as frames. Stock takes only some forms, on some models, and only alone."""
+
+import asyncio
+import mimetypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.processor import images, reading, upstream
+from sglang_vl_fastpath.processor.form import Sides
+from sglang_vl_fastpath.processor.job import Job, Wanted
+from sglang_vl_fastpath.processor.limits import Limits
+from sglang_vl_fastpath.processor.plan import STEP, USUAL_RATE, Probe
+from sglang_vl_fastpath.processor.video.clips import Clip
+
+_MOST_FRAMES = 768  # as for a file
+_SEQUENCE = "data:video/jpeg;base64,"  # and then the frames, with commas between them, as vLLM takes them
+_CHANNELS = (1, 3)
+
+
+def of_a_sequence(url: object) -> list[str] | None:
+    if not (isinstance(url, str) and url.startswith(_SEQUENCE) and url.find(",", len(_SEQUENCE)) > 0):
+        return None
+    return [f"data:image/jpeg;base64,{one}" for one in url[len(_SEQUENCE) :].split(",", _MOST_FRAMES)]
+
+
+def names_a_file(video: object) -> bool:
+    """transformers opens a list of one name as a video."""
+    if not (isinstance(video, list | tuple) and len(video) == 1 and isinstance(name := video[0], str)):
+        return False
+    is_a_frame = name.startswith("data:") or (mimetypes.guess_type(name)[0] or "").startswith("image/")
+    return not is_a_frame or name.endswith(".gif")
+
+
+def suits_stock(job: Job, one: Wanted) -> bool:
+    """Whether stock serves these frames rightly, when they are the request's only video."""
+    video: Any = one.url
+    if not job.family.takes_given_frames or not len(video):
+        return False
+    if isinstance(video[0], Mapping):  # GLM's own form
+        return job.family.has_channels_last
+    sides = _sides(video)
+    is_long_enough = len(video) >= STEP or not job.rules["video"].form.counts_the_clip
+    return sides is not None and is_long_enough and not _bind(job, one.limits, len(video), sides)
+
+
+def are_alike(videos: Sequence[Any]) -> bool:
+    """Whether transformers reads each rightly, although it takes them all to be laid out as the first is."""
+    if len(videos) < 2:
+        return True
+    if not all(isinstance(video, reading.FrameList) and len(video) for video in videos):
+        return False
+    return (
+        len({(type(video), type(video[0]), np.shape(video[0])[:1] in ((1,), (3,))) for video in videos}) == 1
+    )
+
+
+def _bind(job: Job, limits: Limits, frames: int, sides: Sides) -> bool:
+    """Whether they change so many frames of this size."""
+    least, most = limits.frame_bounds(frames if job.rules["video"].form.counts_the_clip else 1)
+    fits = least <= sides[0] * sides[1] <= min(most, limits.share_of_the_total(frames))
+    has_a_rate = _rate(limits) != USUAL_RATE and job.family.uses_times
+    return not fits or frames > limits.most_frames() or has_a_rate
+
+
+def _rate(limits: Limits) -> float:
+    return limits.sample_fps or limits.fps or USUAL_RATE
+
+
+def _sides(video: Any) -> Sides | None:
+    """None for what is not decoded frames."""
+    first = video[0]
+    if isinstance(first, Image.Image):
+        return (first.height, first.width) if len(first.getbands()) == 3 else None
+    if not isinstance(first, np.ndarray | torch.Tensor) or first.ndim != 3:
+        return None
+    a, b, c = first.shape
+    return (b, c) if a in _CHANNELS else (a, b) if c in _CHANNELS else None
+
+
+async def open_list(job: Job, one: Wanted) -> Clip:
+    video: Any = one.url
+    if suits_stock(job, one):
+        return await job.workers.load(_as_given, video)
+    if not 0 < len(video) <= _MOST_FRAMES:
+        count = f"more than {_MOST_FRAMES}" if len(video) else "none"
+        raise ValueError(f"A video must have 1 to {_MOST_FRAMES} frames, and this one has {count}.")
+    first = await job.workers.load(_pixels, job, one, video[0])
+    if _sides(video) is None:  # they are still to be decoded
+        upstream.check_decoded_bytes(len(video) * first.nbytes)
+    rest = await asyncio.gather(
+        *(job.workers.load(_pixels, job, one, frame, first.shape) for frame in video[1:])
+    )
+    frames = [first, *rest]
+    frames += frames[-1:] * (len(frames) % STEP)
+    sides = first.shape[0], first.shape[1]
+    return Clip(
+        Probe(len(frames), _rate(one.limits), sides, "list", fixes=frozenset({"frame_lists"})), frames
+    )
+
+
+def _as_given(video: Any) -> Clip:
+    rate = 0.0
+    if isinstance(video[0], Mapping):
+        video, metadata = load(upstream.GlmModule).preprocess_video_frames_sync(video)
+        if not (rate := metadata["fps"]):
+            raise ValueError("The frames of a video need timestamps that rise.")
+    if (sides := _sides(video)) is None:
+        raise ValueError("A frame must be an RGB image.")
+    return Clip(Probe(len(video), rate, sides, "given"), video)
+
+
+def _pixels(job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = None) -> torch.Tensor:
+    """As (height, width, 3). A URL goes through SGLang's loader, under its permissions."""
+    if isinstance(url := getattr(frame, "url", frame), str | bytes):
+        with reading.fetching(one, url):
+            frame = reading.fetch("image", url)
+    if not isinstance(frame, bytes | Image.Image | np.ndarray | torch.Tensor):
+        raise ValueError(f"A frame must be an image, and this one is a {type(frame).__name__}.")
+    with reading.decoding_an_image(one):
+        picture = images.decode(job, frame)
+    job.switches.count(picture.fixes)
+    found = picture.pixels
+    pixels = torch.as_tensor(np.array(found) if isinstance(found, Image.Image) else found).cpu()
+    if pixels.dim() != 3 or pixels.dtype != torch.uint8 or 3 not in (pixels.shape[0], pixels.shape[2]):
+        raise ValueError(
+            f"A frame must be 8-bit RGB, and this one is {list(pixels.shape)} of {pixels.dtype}."
+        )
+    pixels = pixels if pixels.shape[2] == 3 else pixels.permute(1, 2, 0)
+    if pixels.shape != (shape or pixels.shape):
+        raise ValueError("All frames of a video must have the same size.")
+    return pixels

@@ -1,0 +1,20 @@
+"""Lets the HTTP process know whether all its schedulers can read pixels as bytes."""
+
+from sglang_vl_fastpath.common.bytes_in_items import TAKES_BYTES
+from sglang_vl_fastpath.patcher import children
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.scheduler import upstream
+
+
+def say_ready(site: Site, self: object) -> dict[str, object]:
+    """In a scheduler."""
+    return site.original(self) | {TAKES_BYTES: site.patch.sibling("embedding") is not None}
+
+
+def hear_ready(site: Site, *args: object, **kwargs: object) -> list[dict[str, object]]:
+    """In the launcher. A data-parallel controller hands on no such word, so its schedulers count as ours."""
+    infos = site.original(*args, **kwargs)
+    controller = load(upstream.Launching).SCHEDULER_PIDS_ARG
+    children.notes()[TAKES_BYTES] = all(info.get(TAKES_BYTES) or controller in info for info in infos)
+    return infos

@@ -1,0 +1,207 @@
+from functools import partial
+
+from sglang_vl_fastpath.common.families import (
+    ALL_MODELS,
+    KNOWN_PROCESSORS,
+    KNOWN_TOWERS,
+    PROCESSORS,
+    QWEN2_5_VL,
+    QWEN2_VL,
+    QWEN3_GATHERING,
+    TOWERS,
+    TowerFamily,
+    is_our_model,
+    only,
+)
+from sglang_vl_fastpath.common.naming import DETERMINISM, adapter, inside, protocols_of
+from sglang_vl_fastpath.patcher.records import Patch
+
+protocols = partial(protocols_of, "scheduler")
+
+_BATCH = "sglang.srt.model_executor.forward_batch_info"
+_KV_CACHE = "sglang.srt.mem_cache.common"
+_PADDING = "sglang.srt.managers.mm_utils"
+_ROTARY = "sglang.srt.layers.rotary_embedding.utils"
+_SCHEDULER = "sglang.srt.managers.scheduler"
+_SCHEDULE = "sglang.srt.managers.mm_schedule"
+_ENGINE = "sglang.srt.entrypoints.engine"
+_PIXELS = tuple(f"{family.prefix}_pixels" for family in PROCESSORS)
+_QWEN3_GATHERING = inside(
+    TOWERS["qwen3_vl"].module, *(f"{TOWERS['qwen3_vl'].model_class}.{name}" for name in QWEN3_GATHERING)
+)
+_SPANNING = "on this release of SGLang, the tower's attention spans a whole video"
+
+
+def _here(name: str) -> str:
+    return adapter(f"scheduler.{name}")
+
+
+def _steps(family: TowerFamily) -> Patch:
+    """Changes nothing. It is applied if the tower is one that we know to keep its time steps apart."""
+    idle_with = {name: _SPANNING for name in family.traits if name == "attention_spans_video"}
+    return Patch(
+        f"{family.name}_steps",
+        "exact",
+        family.models,
+        why="A change to one family's tower must not cost the others their slices.",
+        retire_when="frame_slices has gone",
+        module=family.module,
+        relies_on=(
+            f"{family.module}:{family.tower_class}.forward",
+            f"{family.definer.module}:{family.definer.model_class}.get_video_feature",
+        ),
+        traits=dict.fromkeys(idle_with, ()),
+        idle_with=idle_with,
+        is_internal=True,
+    )
+
+
+_PATCHES = (
+    Patch(
+        "embedding",
+        "exact",
+        ALL_MODELS,
+        why="Each of SGLang's functions has one wrapper of ours, however many stages run in it.",
+        retire_when="its stages have gone",
+        module=_SCHEDULER,
+        wraps={
+            f"{_SCHEDULE}:_get_chunked_prefill_embedding": _here("embedding:chunk_rows"),
+            f"{_KV_CACHE}:release_kv_cache": _here("embedding:release"),
+            f"{_KV_CACHE}:Req.release_mm_inputs_on_abort": _here("embedding:release"),
+            f"{_SCHEDULER}:Scheduler.pause_generation": _here("embedding:pause"),
+        },
+        reads=protocols(
+            *(
+                "Pausing",
+                "Schedule",
+                "KvCache",
+                "ScheduledRequest",
+                "Inputs",
+                "Item",
+                "Items",
+                "Kinds",
+                "Pruning",
+            ),
+            *(
+                "Lending",
+                "Context",
+                "Deployment",
+                *(f"Model@{f.module}:{f.model_class}" for f in TOWERS.values()),
+            ),
+        ),
+        probe=_here("embedding:stock_slices_by_range"),
+        is_internal=True,
+    ),
+    Patch(
+        "launch",
+        "exact",
+        ALL_MODELS,
+        why="The HTTP process must know that its schedulers can read what it sends.",
+        retire_when="byte_pixels has gone",
+        module=_ENGINE,
+        wraps={f"{_ENGINE}:_wait_for_scheduler_ready": _here("readiness:hear_ready")},
+        reads=protocols("Launching"),
+        is_internal=True,
+    ),
+    Patch(
+        "position_limit",
+        "exact",
+        QWEN2_5_VL,
+        why="A request whose positions pass the model's last one stops the scheduler.",
+        retire_when="stock bounds a request's positions as well as its tokens",
+        module=_SCHEDULER,
+        wraps={f"{_SCHEDULER}:Scheduler.init_req_max_new_tokens": _here("position_limit:limit")},
+        reads=protocols("Limiting", "LimitedRequest", "Inputs"),
+        roles=("scheduler", "encoder"),  # an encoder server has no scheduler, and still gets `video_time`
+        is_internal=True,
+    ),
+    Patch(
+        "encode_once",
+        "exact",
+        only(ALL_MODELS.text, lambda model: is_our_model(model.classes)),
+        why="Stock runs the tower again for every prefill chunk of an item that its embedding cache refuses.",
+        retire_when="stock keeps an item's embedding until its request has passed it",
+        module=_SCHEDULER,
+        reads=protocols("ScheduledRequest"),
+        needs=("embedding",),
+    ),
+    *map(_steps, TOWERS.values()),
+    Patch(
+        "frame_slices",
+        "rounding",
+        KNOWN_TOWERS,
+        why="Stock encodes a whole video in one call, whose memory grows with the clip.",
+        retire_when="stock encodes only the frames of the chunk at hand",
+        module=_SCHEDULER,
+        reads=(*DETERMINISM, *protocols("EmbeddingCache", "Environment", "Flags")),
+        needs=("encode_once",),
+        also_needs=(tuple(f"{name}_steps" for name in TOWERS),),
+        uses=tuple(f"{name}_steps" for name in TOWERS),
+    ),
+    Patch(
+        "byte_pixels",
+        "rounding",  # the tower's input is stock's, but an item's hash is not
+        KNOWN_PROCESSORS,
+        why="Stock hashes, sends and uploads floats, which are up to eight times the size of the pixels.",
+        retire_when="stock sends 8-bit patches, and normalises them on the device",
+        module=_SCHEDULER,
+        replaces={_QWEN3_GATHERING[-1]: _here("byte_input:gather")},
+        wraps={
+            f"{_SCHEDULER}:Scheduler.get_init_info": _here("readiness:say_ready"),
+            f"{_SCHEDULE}:MultimodalDataItem.set_pad_value": _here("byte_input:identify"),
+        },
+        takes_over=_QWEN3_GATHERING[:-1],  # nobody else's hook may be given bytes
+        relies_on=inside(_SCHEDULE, "MultimodalDataItem.set_pad_value", "MultimodalDataItem.set_hash"),
+        reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "Starting", "IpcProxy")),
+        traits={"hashes_all_inputs": ()},
+        needs=_PIXELS,
+        also_needs=(tuple(f"{f.prefix}_processor" for f in PROCESSORS), ("embedding",), ("launch",)),
+        uses=(*_PIXELS, "embedding"),
+        roles=("http", "scheduler"),
+    ),
+    Patch(
+        "decode_mrope",
+        "exact",
+        only("all with M-RoPE", lambda model: model.has_mrope),
+        why="Each decode step indexes a tensor for each request, and launches for each without media.",
+        retire_when="stock keeps a batch's position offsets in one tensor",
+        module=_BATCH,
+        replaces={
+            f"{_BATCH}:ForwardBatch._compute_mrope_positions_decode": _here("decode:positions"),
+            f"{_BATCH}:ForwardBatch.compute_spec_mrope_positions": _here("decode:speculative"),
+        },
+        takes_over=inside(_BATCH, "compute_spec_mrope_positions", "spec_mrope_token_deltas"),
+        reads=DETERMINISM,
+    ),
+    Patch(
+        "pad_tokens",
+        "exact",
+        only("all that mark media with one placeholder token", lambda model: model.has_media),
+        why="Stock builds a Python list and then a tensor for each span of placeholders.",
+        retire_when="stock writes the pad values without a Python list",
+        module=_PADDING,
+        replaces={f"{_PADDING}:pad_mm_tokens": _here("padding:pad_mm_tokens")},
+        takes_over=(
+            f"{_PADDING}:_mm_placeholder_token_id",
+            "sglang.srt.managers.mm_schedule:MultimodalDataItem.padding_sequence",
+        ),
+        reads=protocols("PaddedItem", "Items"),
+    ),
+    Patch(
+        "warm_up",
+        "exact",
+        only(
+            "Qwen2-VL, Qwen2.5-VL, and any tower with SGLang's compiled rotary embedding",
+            lambda model: not (QWEN2_VL.why_not(model) and QWEN2_5_VL.why_not(model)),
+        ),
+        why="The warm-up image has as many patches as the tower has heads, so the next compiles again.",
+        retire_when="stock warms the tower up with a size that equals none of its own",
+        module=_ROTARY,
+        wraps={f"{_ROTARY}:apply_rotary_pos_emb_native": _here("warm_up:rotary")},
+        reads=protocols("Rotary"),
+        roles=("scheduler", "encoder"),
+    ),
+)
+SCHEDULER_PATCHES = tuple(
+    patch._replace(roles=("scheduler",)) if patch.roles == ("http",) else patch for patch in _PATCHES
+)

@@ -1,0 +1,93 @@
+"""The trial that guards our processor: where SGLang behaves otherwise, it gets the requests."""
+
+import sys
+from unittest import mock
+
+import numpy as np
+from parameterized import parameterized
+
+from sglang_vl_fastpath.processor import trial
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.families import TOWERS
+from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
+from support import TestCase, needs_sglang
+from support.faults import serving
+
+MEDIA = [encode_image(picture(200, 150))], [gif_clip(112, 84, 12)]
+
+
+def another_filter():
+    from sglang.srt.multimodal.processors import qwen_vl
+
+    home = sys.modules[qwen_vl.smart_nframes.__module__]
+    return mock.patch.object(home, "InterpolationMode", mock.Mock(BILINEAR=home.InterpolationMode.NEAREST))
+
+
+def other_frames():
+    from sglang.srt.multimodal.processors import qwen_vl
+
+    backwards = mock.Mock(wraps=np, int64=np.int64, unique=lambda numbers: numbers[::-1].copy())
+    return mock.patch.object(sys.modules[qwen_vl.smart_nframes.__module__], "np", backwards)
+
+
+def a_new_field():
+    from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor
+
+    def collect(*args, stock=BaseMultimodalProcessor.collect_mm_items_from_processor_output, **kwargs):
+        for item in (items := stock(*args, **kwargs)):
+            item.model_specific_data["new"] = 1
+        return items
+
+    return mock.patch.object(BaseMultimodalProcessor, "collect_mm_items_from_processor_output", collect)
+
+
+@needs_sglang
+class TestTrial(TestCase):
+    def setUp(self):
+        super().setUp()
+        parts.start_ranks()
+        self.enterContext(mock.patch.object(trial, "_verdicts", {}))
+
+    @parameterized.expand(TOWERS)
+    def test_it_passes_and_counts_as_no_call(self, family):
+        with (
+            mock.patch.object(trial, "_contents", wraps=trial._contents) as runs,
+            serving(family, "on") as ours,
+        ):
+            self.assertEqual((parts.used(), runs.call_count), (set(), 4))
+            self.assertIsNotNone(ours.sglang.fastpath)
+
+    @parameterized.expand(
+        [(another_filter, "of the video"), (other_frames, "of the video"), (a_new_field, "of the image")]
+    )
+    def test_another_behaviour_leaves_the_requests_to_sglang(self, change, named):
+        with change():
+            with serving("qwen2_5_vl", "off") as processor:
+                expected = processor.prepared(*MEDIA)
+            with (
+                self.assertLogs("sglang_vl_fastpath", "WARNING") as logs,
+                serving("qwen2_5_vl", "on") as ours,
+            ):
+                assert_identical(ours.prepared(*MEDIA), expected)
+                self.assertEqual(parts.used(), {"qwen_mrope"})
+        self.assertRegex("\n".join(logs.output), f"qwen_processor is not used: in a trial, .*{named}")
+
+    def test_a_processor_is_sglangs_again_after_revert(self):
+        import sglang_vl_fastpath
+
+        with serving("qwen3_vl", "off") as processor:
+            expected = processor.prepared(*MEDIA)
+        with serving("qwen3_vl", "on") as processor:
+            sglang_vl_fastpath.revert()
+            assert_identical(processor.prepared(*MEDIA), expected)
+
+    def test_the_rust_server_finds_sglangs_own_class(self):
+        from sglang.srt.environ import envs
+        from sglang.srt.managers import multimodal_processor
+
+        with serving("qwen2_5_vl", "on") as processor:
+            config, ours = processor.config.hf_config, type(processor.sglang)
+            self.assertIs(multimodal_processor.get_mm_processor_cls(config), ours)
+            with envs.SGLANG_RUST_SERVER.override(True):
+                self.assertIs(multimodal_processor.get_mm_processor_cls(config), ours.fastpath_base)
