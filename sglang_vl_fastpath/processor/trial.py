@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import copy
 import io
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -56,8 +55,8 @@ def _on_the_cpu(owner: Any, loaders: ThreadPoolExecutor) -> Any:
         "_fast_image_processor_device": lambda self, processor: "cpu",
         "_prepare_mm_items_for_transport": lambda self, items: items,
     }
-    twin = copy.copy(owner)
-    twin.__class__ = type(base.__name__, (base,), settings)
+    twin: Any = object.__new__(type(base.__name__, (base,), settings))
+    vars(twin).update(vars(owner))
     twin.io_executor, twin.mm_processor_executor = loaders, None
     twin.mm_preprocess_cache = SimpleNamespace(enabled=False)
     return twin

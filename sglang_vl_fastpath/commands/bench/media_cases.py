@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -34,17 +36,35 @@ def _main_patch(family: str, has_video: bool, device: torch.device) -> str:
 
 
 def image_processor(device: torch.device) -> Iterator[Case]:
-    """transformers' whole call on the CPU, from a decoded image to float32 patches."""
-    for family in ("qwen2_5_vl", "qwen3_vl", "glm4v") if has_sglang() else ():
-        owner = parts.Processor(family)
-        owner.close()
-        CPU_KERNEL.build(torch.float32.itemsize, owner.family.patch_size)
+    """From a decoded image to float32 patches on the CPU, against transformers' whole call."""
+    if not has_sglang():
+        return
+    from sglang_vl_fastpath.processor import images, pixels
+    from sglang_vl_fastpath.processor.job import Placement
+    from sglang_vl_fastpath.processor.limits import Limits
+    from sglang_vl_fastpath.processor.switches import Switches
+
+    def stock(owner: Any, image: Any) -> torch.Tensor:
+        return owner._processor.image_processor([image], return_tensors="pt")["pixel_values"]
+
+    def ours(owner: Any, image: Any) -> torch.Tensor:
+        switches = Switches.around(owner.fastpath_patch.successor()).without("byte_pixels")
+        job = replace(owner.fastpath.job(owner, switches, False, False), placement=Placement({"image": None}))
+        plan = images.plan(job.rules["image"].form, images.Picture(image), Limits())
+        return pixels.of_images(job, [image], [plan])[0].feature
+
+    for family in ("qwen2_5_vl", "qwen3_vl", "glm4v"):
+        with parts.setting(_UNCACHED):
+            processor = parts.Processor(family)
+        CPU_KERNEL.build(torch.float32.itemsize, processor.family.patch_size)
         for width, height in ((640, 480), (1920, 1080), (4032, 3024)):
-            call = partial(
-                owner.sglang._processor.image_processor, [picture(width, height)], return_tensors="pt"
-            )
-            sides = {STOCK: Side(call), OURS: Side(call, _pixels_patch(family))}
+            given = processor.sglang, picture(width, height)
+            sides = {
+                STOCK: Side(partial(stock, *given)),
+                OURS: Side(partial(ours, *given), _pixels_patch(family)),
+            }
             yield Case("image_processor", f"{family}, {width}x{height}", sides)
+        processor.close()
 
 
 def media_processor(device: torch.device) -> Iterator[Case]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 from itertools import product
 from pathlib import Path
 from unittest import mock
@@ -110,16 +109,7 @@ class TestMedia(TestCase):
         outcomes, calls = self.compare(family, requests, cached_too=True)
         self.assert_all_served(outcomes)
         self.assertEqual((calls["pixels"], "media" in calls), (len(requests), False))
-        built = len(requests)
-        if family == "qwen3_vl" and importlib.metadata.version("sglang").startswith("0."):
-            # It caches the positions of equal prompts.
-            built = len(
-                {
-                    str([item["model_specific_data"]["image_grid_thw"] for item in o["items"]])
-                    for o in outcomes
-                }
-            )
-        self.assertEqual(calls["image_mrope" if family == "qwen3_vl" else "mrope"], built)
+        self.assertEqual(calls["image_mrope" if family == "qwen3_vl" else "mrope"], len(requests))
 
     @parameterized.expand(TOWERS)
     def test_videos(self, family):
