@@ -7,8 +7,10 @@ COPY pyproject.toml README.md LICENSE sglang_vl_fastpath_plugin.py /opt/fastpath
 COPY sglang_vl_fastpath /opt/fastpath/sglang_vl_fastpath
 
 # With --no-deps, pip cannot follow torch's pins and replace the image's torch or NCCL.
-RUN cd /opt/fastpath && pip install --no-deps . wrapt cachetools
+RUN cd /opt/fastpath && pip install --no-deps . wrapt cachetools imagecodecs
 
+# Docker mounts NVIDIA's video decoder only with `video`. Without it, videos are decoded on the CPU.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 ENV SGLANG_VL_FASTPATH=on,strict
 # The build fails if a patch does not fit this image's SGLang. This step needs no GPU.
 RUN sglang-vl-fastpath status --strict

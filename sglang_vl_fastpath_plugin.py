@@ -4,9 +4,7 @@ Importing the package turns the patches on, or raises for a wrong setting, and S
 plugin. So this module stands outside the package.
 """
 
-import difflib
 import os
-import re
 
 
 def activate() -> None:
@@ -15,11 +13,8 @@ def activate() -> None:
         return
     try:
         import sglang_vl_fastpath  # noqa: F401
-    except Exception as error:
-        # SGLang would log an Exception and start as stock. The typo may be in this very word.
-        if difflib.get_close_matches("strict", re.findall(r"[a-z_]+", setting), cutoff=0.8):
-            raise SystemExit(f"sglang_vl_fastpath: strict refuses to start. {error}") from error
-        raise
+    except Exception as error:  # SGLang would log it, and start as stock
+        raise SystemExit(f"sglang_vl_fastpath refuses to start. {error}") from error
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ from sglang_vl_fastpath.common.naming import MANAGER, adapter, protocols_of
 from sglang_vl_fastpath.patcher.records import Models, Patch, module_of
 
 _LAUNCH = "sglang.srt.entrypoints.http_server:launch_server"
+_LAUNCH_AN_ENCODER = "sglang.srt.disaggregation.encoder.http_server:launch_server"
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 
 
@@ -27,6 +28,9 @@ REPORTS = (
     _hook("scheduler", _SCHEDULER),
     _hook("encoder", "sglang.srt.disaggregation.encoder.server:MMEncoder"),
     _hook("launcher", _LAUNCH)._replace(wraps={_LAUNCH: adapter("catalog.summary:launcher")}, reads=()),
+    _hook("encoder's launcher", _LAUNCH_AN_ENCODER)._replace(
+        wraps={_LAUNCH_AN_ENCODER: adapter("catalog.summary:encoder_launcher")}, reads=(), is_vital=False
+    ),
     Patch(
         "the count of saved time",
         "exact",
@@ -47,9 +51,8 @@ REPORTS = (
         module=module_of(_SCHEDULER),
         wraps={
             "sglang.srt.managers.mm_schedule:_move_items_to_device": adapter("scheduler.counting:moving"),
-            f"{_SCHEDULER}.flush_cache": adapter("scheduler.counting:flush"),
         },
-        reads=protocols_of("scheduler", "Schedule", "Item", "Emptying", "CacheSize"),
+        reads=protocols_of("scheduler", "Schedule", "Item", "CacheSize"),
         only_observes=True,
     ),
 )

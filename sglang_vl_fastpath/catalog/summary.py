@@ -1,7 +1,12 @@
 """Runs when a process has started, and knows the model that it serves."""
 
+import contextlib
+import multiprocessing
 import os
+import sys
 import tempfile
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -23,9 +28,10 @@ from sglang_vl_fastpath.patcher.settings import mode_of, refusal, wants_strict
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import figures
 from sglang_vl_fastpath.processor.cache import lifetime
-from sglang_vl_fastpath.scheduler import counting, encode_once
+from sglang_vl_fastpath.scheduler import counting, embedding_cache, ranks
 
 _REFUSAL = "refusal"  # the file in which a worker tells its launcher why it would not start
+_POLL_SECONDS = 0.5
 _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
 
 
@@ -35,7 +41,7 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
         model = describing.describe(self.model_config, _processor_of(self))
         _report(role, model, getattr(self, "rust_server", None) is not None)
         if metrics.is_started and coverage.is_covered(model):
-            counting.start(self.model_config) if role == "scheduler" else _start_preparing()
+            _start_counting(self.model_config) if role == "scheduler" else _start_preparing()
     except Exception as error:
         if wants_strict(_engine.setting):
             if note := children.notes().get(_REFUSAL):
@@ -45,6 +51,12 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
 
 
 http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+
+
+def _start_counting(model_config: object) -> None:
+    counting.start(model_config)
+    if _engine.in_force("embedding_cache"):
+        embedding_cache.store().report()
 
 
 def _start_preparing() -> None:
@@ -74,9 +86,31 @@ def launcher(site: Site, server_args: Any, *args: object, **kwargs: object) -> o
     return result
 
 
+def encoder_launcher(site: Site, server_args: Any, *args: object, **kwargs: object) -> object:
+    """If a data-parallel worker fails to start, SGLang's HTTP process stays up without it."""
+    if not wants_strict(_engine.setting):
+        return site.original(server_args, *args, **kwargs)
+    with tempfile.NamedTemporaryFile("r", prefix="sglang_vl_fastpath-") as note:
+        children.notes()[_REFUSAL] = note.name
+        threading.Thread(target=_end_on_a_refusal, args=[Path(note.name)], daemon=True).start()
+        return site.original(server_args, *args, **kwargs)
+
+
+def _end_on_a_refusal(note: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):  # the server has stopped
+        while not (refused := note.read_text()):
+            time.sleep(_POLL_SECONDS)
+        print(refused, file=sys.stderr, flush=True)
+        note.unlink()
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(1)
+
+
 def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
-    if role == "scheduler" and is_our_model(model.classes) and (patch := _engine.applied("encode_once")):
-        encode_once.may_engage(patch)  # so that it says now, and not at the first long prompt, if it cannot
+    if role == "scheduler" and is_our_model(model.classes):
+        for patch in filter(None, map(_engine.applied, ("encode_once", "embedding_cache"))):
+            ranks.may_engage(patch)  # so that it says now, and not at its first use, if it cannot
 
     def rows(source: Sequence[Status], counts_idle: bool) -> coverage.Coverage:
         seen = [_as_seen(row, counts_idle, hosts_rust_server) for row in source]
@@ -90,7 +124,7 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
             raise RuntimeError(refusal(lost))
     everything, foreign = rows(_engine.status(with_internal=True), counts_idle=True)
     if carrier := _engine.applied("encoder_requests"):  # whose own code cannot see the model
-        carrier.idle = foreign.get("request_options")
+        carrier.idle = foreign.get("media_cache")
     if bypassed := [row.name for row in everything if row.reason == _RUST]:
         logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
     own = [row for row in everything if role in _engine.record(row.name).roles or row.name in bypassed]

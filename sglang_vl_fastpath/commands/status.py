@@ -10,10 +10,12 @@ from importlib import metadata
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.catalog import coverage
+from sglang_vl_fastpath.common.families import GLM
 from sglang_vl_fastpath.common.known import KNOWN
 from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import VARIABLE, wants_strict
+from sglang_vl_fastpath.processor.video import where
 
 _PLUGIN = "sglang_vl_fastpath"
 
@@ -70,14 +72,20 @@ def show(as_json: bool, strict: bool, required: Sequence[str] | None, model: Mod
         package: _version(package) for package in ("sglang", "transformers")
     }
     setting = os.environ.get(VARIABLE) or "on"
+    decoding = "on the CPU" if model and model.processor == GLM.processor_class else where.on_this_machine()
     if as_json:
         patches = [{key: value for key, value in row._asdict().items() if key != "calls"} for row in rows]
-        print(json.dumps({"versions": versions, "setting": setting, "patches": patches}, indent=1))
+        print(
+            json.dumps(
+                {"versions": versions, "setting": setting, "videos": decoding, "patches": patches}, indent=1
+            )
+        )
     else:
         print(_headline(rows))
         print(", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items()))
         if model:
             print(f"model: {model.type}, as {model.classes[0]}")
+        print(f"videos are decoded {decoding}")
         print(f"setting: {setting}\n\n{'patch':22}{'state':9}{'class':10}models")
         for row in rows:
             print(f"{row.name:22}{row.state:9}{row.kind:10}{row.models}")

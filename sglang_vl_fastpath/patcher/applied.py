@@ -25,6 +25,10 @@ def uncounted() -> Iterator[None]:
         _is_counting = True
 
 
+def is_counting() -> bool:
+    return _is_counting
+
+
 class Registry(Protocol):
     """What a patch needs to know about the others."""
 

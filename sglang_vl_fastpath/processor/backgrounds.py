@@ -21,6 +21,8 @@ def laid_on_a_page(image: Image.Image, stock_chooses_one: bool) -> Image.Image |
     """None if stock's picture of it will do."""
     if not image.has_transparency_data:
         return None
+    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == _OPAQUE:  # as many screenshots are
+        return None
     colours = image.convert("RGBA")
     if colours.getchannel("A").getextrema()[0] == _OPAQUE:
         return None

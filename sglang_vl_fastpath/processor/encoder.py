@@ -24,12 +24,13 @@ from sglang_vl_fastpath.processor.pixels import FEATURES
 from sglang_vl_fastpath.processor.plan import USUAL_RATE
 from sglang_vl_fastpath.processor.qwen import Qwen25
 from sglang_vl_fastpath.processor.reading import Reader
-from sglang_vl_fastpath.processor.setup import FAMILIES, Setup, context_length
+from sglang_vl_fastpath.processor.routes import TENANT
+from sglang_vl_fastpath.processor.setup import FAMILIES, Setup, context_length, try_the_png_decoder
 from sglang_vl_fastpath.processor.switches import Switches
 from sglang_vl_fastpath.processor.wanting import are_covered, wanted_of
 from sglang_vl_fastpath.processor.workers import Workers
 
-_NOT_HERE = ("byte_pixels", "early_hash", "media")  # its features go straight to its own tower
+_NOT_HERE = ("byte_pixels", "early_hash", "media", "chat_prefix")  # its features go straight to its own tower
 _LOADERS = 4
 
 
@@ -67,6 +68,7 @@ def _setup(self: upstream.Preprocessor, patch: AppliedPatch, whole: Any) -> Setu
         family.assumed_rate = self.vision_config["video"].get("fps") or USUAL_RATE
     if "pixels" in switches:
         CPU_KERNEL.build(torch.float32.itemsize, whole.image_processor.patch_size)
+    try_the_png_decoder(switches)
     cache, caching = None, switches.patches.get("media_cache")
     if caching and self.use_image_processor_gpu:
         caching.stand_by("SGLANG_ENCODER_IMAGE_PROCESSOR_USE_GPU keeps the features on the card")
@@ -130,7 +132,9 @@ def _read(reader: Reader, one: Wanted) -> Source:
         short_way.check_the_claim(
             one, claim, load(upstream.ImageLoader).snapshot_media(source.content).content_digest
         )
-    return source
+    # A sender that does not say whose item this is may have clients who must stay apart.
+    is_known = isinstance(one.given, dict) and TENANT in one.given
+    return source if is_known else source._replace(digest=None)
 
 
 def _result(self: upstream.Preprocessor, job: Job, prepared: pipeline.Prepared) -> BatchFeature:

@@ -5,6 +5,7 @@ from itertools import product
 
 from sglang_vl_fastpath.patcher.metrics import FAST_CALLS, Metric
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.processor.cache.fates import CAUSES
 
 Savings = Mapping[str, float]  # the seconds that a request's hits had cost to prepare, by their kind
 
@@ -12,6 +13,15 @@ CACHE_HITS = Metric("Counter", "cache_hits", "Images and videos that the media c
 CACHE_MISSES = Metric("Counter", "cache_misses", "Images and videos that had to be prepared.")
 CACHE_REPEATED_MISSES = Metric(
     "Counter", "cache_repeated_misses", "Misses of an item that was prepared lately."
+)
+CACHE_MISSES_BY_CAUSE = Metric(
+    "Counter", "cache_misses_by_cause", "The misses, by why the item was not there.", "cause"
+)
+CACHE_LOST_BYTES = Metric(
+    "Gauge",
+    "cache_lost_bytes",
+    "Bytes of the items that came again and had found no room.",
+    multiprocess_mode="livesum",
 )
 CACHE_EVICTIONS = Metric("Counter", "cache_evictions", "Items that left the media cache to make room.")
 CACHE_BYTES = Metric("Gauge", "cache_bytes", "Bytes in the media cache.", multiprocess_mode="livesum")
@@ -30,6 +40,8 @@ def start_preparing() -> None:
     """So that each series is there before its first request."""
     for counter, kind in product((PREPARE_SECONDS, SAVED_SECONDS), ("image", "video")):
         counter.add(0, kind)
+    for cause in CAUSES:
+        CACHE_MISSES_BY_CAUSE.add(0, cause)
 
 
 _undecided: dict[int, list[Savings]] = {}  # by the id of each request that SGLang may still refuse

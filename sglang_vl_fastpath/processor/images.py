@@ -10,7 +10,7 @@ from torchvision.transforms.functional import resize, to_pil_image
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import backgrounds, upstream
+from sglang_vl_fastpath.processor import backgrounds, png, upstream
 from sglang_vl_fastpath.processor.form import Form, Sides
 from sglang_vl_fastpath.processor.job import Job
 from sglang_vl_fastpath.processor.limits import Limits
@@ -39,6 +39,10 @@ def decode(job: Job, content: object) -> Picture:
     """`content` is a file's bytes, or an image that came decoded."""
     if isinstance(content, np.ndarray | torch.Tensor):
         return Picture(torch.as_tensor(content))
+    if (pixels := _as_a_plain_png(job, content)) is not None:
+        if pixels.shape[2] == 3:
+            return Picture(torch.from_numpy(pixels).permute(2, 0, 1))
+        content = Image.fromarray(pixels)  # which shares the memory
     with upstream.own_budget():
         image, _ = load(upstream.ImageLoader).load_image(content, job.placement.decodes_jpeg_on_the_card)
     if isinstance(image, torch.Tensor):
@@ -54,6 +58,17 @@ def decode(job: Job, content: object) -> Picture:
     if chooses:
         image = upstream.loaders().smart_to_rgb(image)
     return Picture(image if image.mode == "RGB" else image.convert("RGB"), frozenset(fixes))
+
+
+def _as_a_plain_png(job: Job, content: object) -> np.ndarray | None:
+    if not (
+        "png_decoder" in job.switches and isinstance(content, bytes) and content.startswith(png.SIGNATURE)
+    ):
+        return None
+    patch = job.switches.patches["png_decoder"]
+    pixels = None if patch.idle else png.pixels_of(content)
+    patch.left() if pixels is None else patch.ran()
+    return pixels
 
 
 def _as_8_bits(image: Image.Image) -> Image.Image | None:

@@ -1,20 +1,21 @@
 """Makes SGLang's items and its result from prepared parts, and hands the features to its transport."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from sglang_vl_fastpath.common.item_marks import KEEP
 from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.processor import upstream
-from sglang_vl_fastpath.processor.cache.entries import Entry, Identity, Part
+from sglang_vl_fastpath.processor.cache.entries import Entry, Part
+from sglang_vl_fastpath.processor.cache.sources import key_of
 from sglang_vl_fastpath.processor.family import Family
+from sglang_vl_fastpath.processor.job import Job
 from sglang_vl_fastpath.processor.prompt import Spans
 
-_IDENTITY = ("hash", "identity", "pad_value", "pad_values")  # SGLang 0.5.22 has only two of them
 TIMING = "second_per_grid_ts"
 _FOR_POSITIONS = ("image_grid_thw", "video_grid_thw", TIMING)
 
@@ -47,49 +48,6 @@ def item_of(owner: upstream.Processor, entry: Entry) -> upstream.Item:
     return item
 
 
-def must_identify(entry: Entry) -> bool:
-    first = entry.parts[0]
-    return first.name is not None or _has_unhashed_timing(entry)
-
-
-def identify(owner: upstream.Processor, entry: Entry) -> Identity:
-    """As stock does it, and apart from stock's version of a corrected item."""
-    first = entry.parts[0]
-    if first.name is not None:
-        item = _named(owner, first.kind, named_hash(entry))
-    else:
-        item = item_of(owner, entry)
-        if load(upstream.Context).get_mm().mm_feature_transport == "cuda_vmm":  # whose mark is hashed too
-            _mark_for_deferral(owner, [item])
-        item.set_pad_value()
-        if _has_unhashed_timing(entry):
-            item.set_hash(_mixed(item.hash, [part.step_seconds for part in entry.parts]))
-    return {name: getattr(item, name) for name in _IDENTITY if hasattr(item, name)}
-
-
-def named_hash(entry: Entry) -> int:
-    """Of an image on SGLang's shorter way."""
-    [part], resolve = entry.parts, load(upstream.QwenModule).resolve_multimodal_item_hash
-    if upstream.hashes_all_inputs():
-        return resolve(feature=(entry.feature, torch.tensor(part.grid, device="cpu")), namespace=part.name)
-    stocks = resolve(existing_hash=0, namespace=part.name)
-    return _mixed(stocks, (sorted(part.fixes), part.grid)) if part.is_corrected else stocks
-
-
-def _named(owner: upstream.Processor, kind: str, value: int) -> upstream.Item:
-    item = load(upstream.Items).MultimodalDataItem(modality=load(upstream.Kinds).Modality[kind.upper()])
-    item.set_identity(value.to_bytes(32)) if upstream.hashes_all_inputs() else item.set_hash(value)
-    return owner._postprocess_mm_items_before_transport([item], images=None)[0]
-
-
-def _has_unhashed_timing(entry: Entry) -> bool:
-    return not upstream.hashes_all_inputs() and any("video_time" in part.fixes for part in entry.parts)
-
-
-def _mixed(value: Any, more: object) -> int:
-    return value ^ zlib.crc32(repr(more).encode())
-
-
 def position_data(items: Sequence[upstream.Item]) -> Mapping[str, torch.Tensor]:
     """The grids and the timing of all items."""
     found = {name: [item.model_specific_data.get(name) for item in items] for name in _FOR_POSITIONS}
@@ -98,8 +56,11 @@ def position_data(items: Sequence[upstream.Item]) -> Mapping[str, torch.Tensor]:
 
 
 def assemble(
-    owner: upstream.Processor, family: Family, ids: np.ndarray, placed: Sequence[tuple[Entry, Spans]]
+    owner: upstream.Processor, job: Job, ids: np.ndarray, placed: Sequence[tuple[Entry, Spans]]
 ) -> upstream.Output:
+    family, fields = job.family, job.family.output_fields(owner)
+    if "chat_prefix" in job.switches:  # under this flag, SGLang ties all that follows a video to every item
+        fields.pop("causal_media_prefix", None)
     items = [item_of(owner, entry) for entry, _ in placed]
     for item, (_, spans) in zip(items, placed):
         item.offsets = spans
@@ -109,8 +70,15 @@ def assemble(
         mm_items=items,
         mrope_positions=positions,
         mrope_position_delta=delta,
-        **family.output_fields(owner),
+        **fields,
     )
+
+
+def mark_for_keeping(output: upstream.Output, entries: Sequence[Entry], tenant: object) -> None:
+    """Only items that have their identity, since SGLang would hash the mark with them."""
+    for item, entry in zip(output.mm_items, entries):
+        if entry.identity and len(entry.parts) == 1:
+            item.model_specific_data[KEEP] = key_of("tenant", tenant)
 
 
 def send(owner: upstream.Processor, output: upstream.Output, is_short_way: bool) -> upstream.Output:
@@ -118,11 +86,11 @@ def send(owner: upstream.Processor, output: upstream.Output, is_short_way: bool)
     if is_short_way or owner.keep_mm_features_on_device:  # where stock, too, spares the scheduler this
         output.padded_input_ids = output.build_padded_input_ids(output.input_ids, output.mm_items)
     output.mm_items = owner._prepare_mm_items_for_transport(output.mm_items)
-    _mark_for_deferral(owner, output.mm_items)
+    mark_for_deferral(owner, output.mm_items)
     return output
 
 
-def _mark_for_deferral(owner: object, items: list[upstream.Item]) -> None:
+def mark_for_deferral(owner: object, items: list[upstream.Item]) -> None:
     if mark := getattr(owner, "_mark_cuda_ipc_features_for_deferred_reconstruction", None):  # Qwen's
         mark(items)
 

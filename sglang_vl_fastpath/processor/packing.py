@@ -42,19 +42,26 @@ async def pack(
     to_keep = {keys for keys in new if visit and passing.isdisjoint(keys)}
     on_the_card = [keys for keys in new if not all(found[key].feature.is_cpu for key in keys)]
     from_the_card: dict[Keys, Entry] = {}
+    downloads: dict[Keys, Entry] = {}
 
     def finish_on_the_card() -> None:
         for keys in on_the_card:
             entry = joined(keys, found)
             entry = replace(entry, identity=how.identify(entry))  # there, since SGLang 0.5 hashes otherwise
             if visit and keys in to_keep and visit.is_worth_a_download(entry):
-                entry = replace(entry, feature=job.placement.download(entry.feature))
+                downloads[keys] = replace(entry, feature=job.placement.download(entry.feature))
+            elif visit and keys in to_keep:
+                visit.pass_over(
+                    entry, "not_kept" if entry.feature.nbytes <= visit.cache.store.budget else "no_room"
+                )
             from_the_card[keys] = entry
 
     def finish(keys: Keys) -> Entry:
         entry = from_the_card.get(keys) or joined(keys, found)
         if entry.identity is None and (is_early or keys in to_keep or how.must_identify(entry)):
             entry = replace(entry, identity=how.identify(entry))
+        if visit and keys in downloads:  # this request still sends the one on the card
+            _kept(job, visit, downloads[keys])
         return _kept(job, visit, entry) if visit and keys in to_keep and entry.feature.is_cpu else entry
 
     if on_the_card:
@@ -65,6 +72,9 @@ async def pack(
     )
     if new:  # in a thread, since joining, hashing and writing take time in proportion to the pixels
         items |= zip(new, await asyncio.to_thread(lambda: list(map(finish, new))))
+    for task in tasks:
+        if visit and task.source.digest and not task.is_as_digested:
+            visit.pass_over(found[task.key])
     private = {task.key for task in tasks if not task.is_as_digested}
     for keys in new:
         if visit and private.isdisjoint(keys):

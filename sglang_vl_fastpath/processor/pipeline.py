@@ -23,6 +23,7 @@ class Prepared(NamedTuple):
     parts: list[Part]  # one for each that was wanted
     items: list[tuple[tuple[int, ...], Entry]]  # each with the places of its parts
     savings: figures.Savings
+    media_returns: bool  # whether this request, or one shortly before it, had a known item
 
 
 async def prepare(
@@ -40,7 +41,8 @@ async def prepare(
         found |= await making.make(job, tasks)
         parts = [found[key].part(key) for key in keys]
         items = await packing.pack(job, visit, parts, found, tasks, how)
-        return Prepared(parts, items, _count(job, visit, wanted, parts, tasks))
+        savings = _count(job, visit, wanted, parts, tasks)
+        return Prepared(parts, items, savings, bool(job.cache and job.cache.media_returns))
 
 
 def _keys(job: Job, wanted: Sequence[Wanted], sources: Sequence[Source]) -> list[str]:
@@ -69,7 +71,7 @@ async def _look_up(
 ) -> dict[str, Entry]:
     if visit is None:
         if job.cache:
-            job.switches.step_aside("media_cache", "the media is decoded already")
+            job.switches.step_aside("media_cache", "the media is decoded already, or its owner is not known")
         return {}
     job.switches.patches["media_cache"].tried()
     stack.callback(lifetime.report, visit.cache)

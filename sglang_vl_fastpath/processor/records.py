@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 
+from sglang_vl_fastpath.common import cache_limits
 from sglang_vl_fastpath.common.families import (
     ALL_MODELS,
     KNOWN_PROCESSORS,
@@ -14,9 +16,8 @@ from sglang_vl_fastpath.common.families import (
     only,
 )
 from sglang_vl_fastpath.common.model import Model
-from sglang_vl_fastpath.common.naming import MANAGER, adapter, inside, protocols_of
+from sglang_vl_fastpath.common.naming import DETERMINISM, MANAGER, adapter, inside, protocols_of
 from sglang_vl_fastpath.patcher.records import Patch
-from sglang_vl_fastpath.processor.cache.budget import why_off
 
 protocols = partial(protocols_of, "processor")
 
@@ -184,6 +185,27 @@ PROCESSOR_PATCHES = (
         needs=EITHER,
     ),
     Patch(
+        "png_decoder",
+        "exact",
+        ALL_MODELS,
+        why="Pillow's PNG decoder is over half of what a new screenshot costs the HTTP process.",
+        retire_when="Pillow is as fast",
+        module=CHOICE,
+        needs=EITHER,
+        roles=PREPARING,
+        why_off=lambda: None if find_spec("imagecodecs") else "it needs the package imagecodecs",
+    ),
+    Patch(
+        "chat_prefix",
+        "rounding",  # the model's input is stock's, but the items' order and hashes are not
+        ALL_MODELS,
+        why="Stock's prefix cache loses a whole chat when a turn adds an image or a video of another kind.",
+        retire_when="stock lists items in the prompt's order, each with an identity of its own",
+        module=CHOICE,
+        reads=DETERMINISM,
+        needs=EITHER,
+    ),
+    Patch(
         "media_cache",
         "exact",
         ALL_MODELS,
@@ -198,7 +220,7 @@ PROCESSOR_PATCHES = (
         reads=protocols("Transport", "Flushing", "Stopping"),
         needs=EITHER,
         roles=PREPARING,
-        why_off=why_off,
+        why_off=partial(cache_limits.why_off, cache_limits.MEDIA),
     ),
     Patch(
         "shared_memory",

@@ -6,9 +6,16 @@ from typing import Any
 
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.cache.sources import key_of
 from sglang_vl_fastpath.processor.limits import FIELDS, Options, for_all, of_one, own_options, picked, url_of
 
+TENANT = "fastpath_tenant"  # among the options of an item that goes to an encoder server
 _KEPT_BY_STOCK = ("fps", "max_frames")  # inside `video_url`
+
+
+def tenant_of(request: upstream.Request) -> object:
+    """What keeps clients' cached media apart. An embedding request has neither field."""
+    return [getattr(request, name, None) for name in ("cache_salt", "extra_key")]
 
 
 def convert(site: Site, self: upstream.Chat, request: object, raw_request: object = None) -> object:
@@ -60,10 +67,15 @@ def pass_to_each_prompt(site: Site, self: upstream.Request, i: int) -> object:
 
 
 def pass_to_an_encoder(site: Site, self: object, request_obj: upstream.Request) -> object:
-    """An encoder server gets only each item's own options."""
+    """An encoder server gets only each item's own options. Its cache must also know whose item that is."""
     entries = site.original(self, request_obj)
     for kind in () if site.patch.idle else FIELDS:
         some = [entry for entry in entries if entry["modality"].name.lower() == kind]
         for place, entry in enumerate(some):
-            entry |= of_one(for_all(request_obj, kind), place, len(some)) | picked(own_options(entry), kind)
+            if site.patch.sibling("request_options"):
+                entry |= of_one(for_all(request_obj, kind), place, len(some)) | picked(
+                    own_options(entry), kind
+                )
+            if site.patch.sibling("media_cache"):
+                entry[TENANT] = key_of("tenant", tenant_of(request_obj))
     return entries

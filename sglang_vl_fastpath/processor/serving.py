@@ -5,7 +5,16 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from sglang_vl_fastpath.processor import disconnects, figures, grid_limit, items, pipeline, prompt, short_way
+from sglang_vl_fastpath.processor import (
+    disconnects,
+    figures,
+    grid_limit,
+    identity,
+    items,
+    pipeline,
+    prompt,
+    short_way,
+)
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.checks import diagnosis, results
 from sglang_vl_fastpath.processor.family import KINDS
@@ -72,15 +81,8 @@ async def _prepare(
 ) -> Output:
     short = _text_work(job, length, prompt.short_ids, context, parsed)  # meanwhile
     read = short_way.reader(call) if call.is_short_way else Reader(job.cache is not None).read
-    how = Packing(
-        partial(items.as_stock_groups, job.family),
-        partial(items.identify, call.owner),
-        items.must_identify,
-        # SGLang 0.5 takes the caller's own hashes in the place of ours.
-        may_identify=bool(call.media["video"]) and not getattr(call.request, "mm_hashes", None),
-    )
-    prepared = await pipeline.prepare(job, wanted, read, how)
     order = prompt.order_of(context, parsed)
+    prepared = await pipeline.prepare(job, wanted, read, _packing(call, job, order))
     parts = [prepared.parts[place] for place in order]
     stamps = _CHARACTERS_A_FRAME * sum(len(part.seconds) for part in parts) * job.family.states_times
     size = stamps + length * ((unfilled := await short) is None)
@@ -91,7 +93,22 @@ async def _prepare(
     placed = [
         (entry, [span for place in places for span in spans_of[place]]) for places, entry in prepared.items
     ]
-    return items.assemble(call.owner, job.family, ids, placed)
+    output = items.assemble(call.owner, job, ids, placed)
+    if prepared.media_returns and "embedding_cache" in job.switches:
+        items.mark_for_keeping(output, [entry for entry, _ in placed], job.tenant)
+    return output
+
+
+def _packing(call: Call, job: Job, order: list[int]) -> Packing:
+    has_videos = bool(call.media["video"])
+    if not job.switches.runs("chat_prefix"):
+        group, identify = (
+            partial(items.as_stock_groups, job.family),
+            partial(identity.as_in_stock, call.owner),
+        )
+        return Packing(group, identify, identity.is_wrong_in_a_scheduler, has_videos)
+    identify = partial(identity.of_the_item_alone, call.owner, job.tenant)
+    return Packing(lambda parts: [(place,) for place in order], identify, lambda entry: True, has_videos)
 
 
 def _text_work(job: Job, length: int, function: Callable[..., _T], *args: object) -> asyncio.Future[_T]:

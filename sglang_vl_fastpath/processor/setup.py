@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.common.bytes_in_items import TAKES_BYTES
+from sglang_vl_fastpath.common.item_marks import TAKES_BYTES
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.patcher import children
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import prompt, upstream
+from sglang_vl_fastpath.processor import png, prompt, upstream
 from sglang_vl_fastpath.processor.cache import lifetime
 from sglang_vl_fastpath.processor.cache.visit import Cache
 from sglang_vl_fastpath.processor.call import Call
@@ -19,6 +19,7 @@ from sglang_vl_fastpath.processor.family import Family
 from sglang_vl_fastpath.processor.glm import Glm41, Glm46
 from sglang_vl_fastpath.processor.job import Job, Placement
 from sglang_vl_fastpath.processor.qwen import Qwen2, Qwen3, Qwen25
+from sglang_vl_fastpath.processor.routes import tenant_of
 from sglang_vl_fastpath.processor.switches import Switches
 from sglang_vl_fastpath.processor.workers import Workers
 
@@ -42,10 +43,11 @@ class Setup:
     may_send_bytes: bool = False
 
     def job_for(self, call: Call) -> Job:
-        tenant = [getattr(call.request, name, None) for name in ("cache_salt", "extra_key")]
-        return replace(
-            self.job(call.owner, call.switches, call.is_short_way, bool(call.media["video"])), tenant=tenant
-        )
+        # Under `chat_prefix`, nothing about an item may depend on what else its request has.
+        is_named = call.is_short_way and "chat_prefix" not in call.switches
+        has_videos = bool(call.media["video"]) and "chat_prefix" not in call.switches
+        job = self.job(call.owner, call.switches, is_named, has_videos)
+        return replace(job, tenant=tenant_of(call.request))
 
     def job(self, owner: upstream.Processor, switches: Switches, is_short_way: bool, has_videos: bool) -> Job:
         if not (self.may_send_bytes and _takes_bytes(switches)):
@@ -58,7 +60,7 @@ class Setup:
         if is_short_way and owner.mm_preprocess_cache.enabled:  # which keeps nothing on the card
             placement = placement._replace(keeps_features_on_the_card=False)
         cache = self.cache if "media_cache" in switches else None
-        scheme = "named" if is_short_way else ""
+        scheme = "named" if is_short_way else "apart" if "chat_prefix" in switches else ""
         return Job(family, switches, rules, placement, self.workers, self.context_length, cache, None, scheme)
 
     def context_for(self, call: Call) -> prompt.Context:
@@ -101,9 +103,15 @@ def build(owner: upstream.Processor, switches: Switches) -> Setup:
         # Only the variant that will run, and only if one will: numba stays in memory once it is loaded.
         size = 1 if as_bytes else (placement.dtype or torch.float32).itemsize
         CPU_KERNEL.build(size, owner._processor.image_processor.patch_size)
+    try_the_png_decoder(switches)
     tokenizer = getattr(owner, "_image_prompt_tokenizer", None) or copy.deepcopy(owner._tokenizer)
     tokenizer.encode("")  # its first call may change its settings, and threads share it
     return Setup(family, workers, tokenizer, context_length(owner.hf_config), None, as_bytes)
+
+
+def try_the_png_decoder(switches: Switches) -> None:
+    if "png_decoder" in switches and (reason := png.why_unusable()):
+        switches.patches["png_decoder"].stand_by(reason)
 
 
 def context_length(hf_config: Any) -> int:

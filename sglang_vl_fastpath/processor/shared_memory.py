@@ -1,11 +1,18 @@
 """Makes segments of shared memory: from bytes, or as another name for a file that is there already."""
 
 import os
+from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
-SHM = Path("/dev/shm")
+from sglang_vl_fastpath.processor import reaper
+from sglang_vl_fastpath.processor.reaper import SHM
+
+
+def segment_name(make_shm_name: Callable[[str], str]) -> str:
+    """In SGLang's own form, and removed with this process even if no scheduler ever takes it."""
+    return make_shm_name(f"mm-{reaper.tag()}")
 
 
 def write_segment(name: str, data: memoryview) -> None:

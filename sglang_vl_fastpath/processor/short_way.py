@@ -6,7 +6,7 @@ from typing import Any, cast
 from PIL import ExifTags, Image
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import images, items, making, reading, upstream
+from sglang_vl_fastpath.processor import identity, images, items, making, reading, upstream
 from sglang_vl_fastpath.processor.cache.sources import Source
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.job import Job, Wanted
@@ -29,6 +29,9 @@ def reader(call: Call) -> Callable[[Wanted], Source]:
             except TypeError:
                 raise ValueError from None
         check_the_claim(one, claims and claims[one.place], snapshot.content_digest)
+        if "chat_prefix" in call.switches:  # a file then has the digest that it has beside a video
+            digest = snapshot.content_digest.rpartition(":")[2]
+            return Source(f"{digest}{_orientation(snapshot.data) or ''}", snapshot.data)
         name = owner._artifact_key(snapshot.content_digest, one.given)
         return Source(f"{name} {_orientation(snapshot.data)}", snapshot.data, name=name)
 
@@ -71,7 +74,7 @@ def artifacts(job: Job, entries: Sequence[Any]) -> list[object]:
         load(upstream.QwenModule).QwenVLImagePreprocessArtifact(
             one.content_digest,
             one.artifact_key,
-            items.named_hash(entry),
+            identity.named_hash(entry),
             entry.feature,
             items.data_of(entry.parts),
         )

@@ -60,7 +60,11 @@ class _Processor(_Base):
         media = {
             kind: some if isinstance(some, list) else [some] * bool(some) for kind, some in given.items()
         }
-        call = Call(self, patch, self.fastpath.family, Switches.around(patch), input_text, media, request_obj)
+        switches = Switches.around(patch)
+        if getattr(request_obj, "mm_hashes", None) and not upstream.hashes_all_inputs():
+            # SGLang 0.5 gives these to the items in stock's order, in the place of their own hashes.
+            switches = switches.without("chat_prefix", "embedding_cache", "early_hash")
+        call = Call(self, patch, self.fastpath.family, switches, input_text, media, request_obj)
         return await serving.serve(call, self.fastpath, stock)
 
     def process_and_combine_mm_data(self, *args: object, **kwargs: object) -> object:

@@ -7,7 +7,15 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.processor.fixes import FIX_PATCHES
 
 _OF_A_FAMILY = ("media", "checks", "video_stream", "pixels")  # each is named after its family's prefix
-_SHARED = ("media_cache", "byte_pixels", "early_hash", "grid_limit")
+_SHARED = (
+    "media_cache",
+    "byte_pixels",
+    "early_hash",
+    "grid_limit",
+    "chat_prefix",
+    "embedding_cache",
+    "png_decoder",
+)
 FIXES = frozenset(fix.name for fix in FIX_PATCHES)
 
 

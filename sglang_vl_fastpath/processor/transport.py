@@ -5,14 +5,14 @@ import sys
 import torch
 
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.processor.shared_memory import write_segment
+from sglang_vl_fastpath.processor.shared_memory import segment_name, write_segment
 
 
 def share(site: Site, self: object, tensor: torch.Tensor, precomputed_hash: int | None = None) -> None:
     is_plain = tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 1
     if not site.patch.takes(sys.platform == "linux" and is_plain):
         return site.original(self, tensor, precomputed_hash)
-    name = sys.modules[site.owner.__module__].make_shm_name("mm")
+    name = segment_name(sys.modules[site.owner.__module__].make_shm_name)
     describe(self, name, tensor, precomputed_hash)
     write_segment(name, tensor.detach().view(-1).view(torch.uint8).numpy().data)
 

@@ -29,7 +29,7 @@ _verdicts: dict[str, str | None] = {}  # a process may build the same processor 
 
 def difference(owner: Any, patch: AppliedPatch, setup: Setup) -> str | None:
     """What differs, or None."""
-    switches = Switches.around(patch).without(*FIXES, "media_cache", "checks", "byte_pixels")
+    switches = Switches.around(patch).without(*FIXES, "media_cache", "checks", "byte_pixels", "chat_prefix")
     forms = [rules.form.settings for rules in setup.job(owner, switches, False, False).rules.values()]
     case = repr(
         [type(setup.family), owner.hf_config.model_type, forms, owner.video_config, [*switches.patches]]

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 import torch
 
+from sglang_vl_fastpath.common.memory import memory_limit
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.processor import upstream
 from sglang_vl_fastpath.processor.admission import Admission, Lane
 from sglang_vl_fastpath.processor.figures import ADMISSION_WAIT
-from sglang_vl_fastpath.processor.memory import memory_limit
 
 _T = TypeVar("_T")
 Run = Callable[[Callable[[], _T]], Awaitable[_T]]

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import torch
 
-from sglang_vl_fastpath.common.bytes_in_items import table_of
 from sglang_vl_fastpath.common.families import QWEN3_GATHERING, TOWERS, inherits_unchanged
+from sglang_vl_fastpath.common.item_marks import table_of
 from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.patcher.applied import AppliedPatch

@@ -1,10 +1,11 @@
 """A prefill batch's way from its media to their rows: our one wrapper around that step of SGLang's.
 
-    slice videos, move the other requests' ranges, expand bytes, encode
+    slice videos, move the other requests' ranges, look for kept rows, expand bytes, encode
 
 Stock's code still encodes, batches and caches all that `frame_slices` does not take.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,18 @@ from sglang_vl_fastpath.common.families import is_our_model
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.scheduler import byte_input, encode_once, frame_slices, held, upstream
+from sglang_vl_fastpath.scheduler import (
+    byte_input,
+    embedding_cache,
+    encode_once,
+    frame_slices,
+    held,
+    known_rows,
+    ranks,
+    upstream,
+)
 from sglang_vl_fastpath.scheduler.frame_slices import Request
+from sglang_vl_fastpath.scheduler.known_rows import Tower
 from sglang_vl_fastpath.scheduler.upstream import Encode, Item
 
 
@@ -31,11 +42,17 @@ def chunk_rows(
     once, expanding = site.patch.sibling("encode_once"), site.patch.sibling("byte_pixels")
     device = input_ids.device
 
+    model, plain = _model_of(data_embedding_func), partial(_encode, expanding, data_embedding_func, device)
+    tower = plain if model is None else _sparing(site.patch, plain, model, embedding_items, device)
+
     def stock(starts: list[int], lengths: list[int]) -> tuple[torch.Tensor | None, torch.Tensor]:
-        items, encode = byte_input.hidden(expanding, embedding_items, data_embedding_func, device)
+        if tower is plain:
+            items, encode = byte_input.hidden(expanding, embedding_items, data_embedding_func, device)
+        else:
+            items, encode = known_rows.hidden(embedding_items, tower)
         return site.original(encode, items, items_size, starts, lengths, items_offset_list, input_ids)
 
-    if once is None or (model := _model_of(data_embedding_func)) is None:
+    if once is None or model is None:
         return stock(prefix_length, extend_length)
     requests = [
         Request(embedding_items[first:last], start, start + length)
@@ -49,7 +66,7 @@ def chunk_rows(
     ]
     if not sliced and not any(chunk.is_moved for chunk in chunks):
         return stock(prefix_length, extend_length)
-    if not encode_once.may_engage(once):
+    if not ranks.may_engage(once):
         once.left()
         return stock(prefix_length, extend_length)
     encode_once.begin(once, model, chunks, embedding_items)
@@ -59,9 +76,7 @@ def chunk_rows(
         if slicing and sliced:
             slicing.ran()
             frame_slices.drop_strays(model, embedding_items)
-            rows |= frame_slices.rows(
-                model, sliced, lambda items: _encode(expanding, items, data_embedding_func, device), device
-            )
+            rows |= frame_slices.rows(model, sliced, tower, device)
     except BaseException:
         held.forget(embedding_items)
         raise
@@ -82,7 +97,20 @@ def pause(site: Site, self: object, *args: object, **kwargs: object) -> object:
     return site.original(self, *args, **kwargs)
 
 
-def _encode(expanding: AppliedPatch | None, items: list[Item], encode: Encode, device: torch.device) -> Any:
+def _sparing(
+    patch: AppliedPatch, tower: Tower, model: object, items: list[Item], device: torch.device
+) -> Tower:
+    """With the steps before it that know some rows already."""
+    keeping, mixing = patch.sibling("embedding_cache"), patch.sibling("mixed_batches")
+    if keeping and embedding_cache.is_wanted(keeping, model, items):
+        tower = embedding_cache.before(tower, keeping, model, device)
+    if mixing and known_rows.is_mixed(items):
+        mixing.ran()
+        tower = known_rows.beside_precomputed(tower, model, device)
+    return tower
+
+
+def _encode(expanding: AppliedPatch | None, encode: Encode, device: torch.device, items: list[Item]) -> Any:
     """One call of the tower, in the two steps that stock takes."""
     items, encode = byte_input.hidden(expanding, items, encode, device)
     load(upstream.Schedule)._move_items_to_device(items, device, encode)

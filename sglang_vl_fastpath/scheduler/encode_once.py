@@ -101,22 +101,3 @@ def finish(chunks: Sequence[Chunk], made: torch.Tensor | None) -> list[Pieces]:
         raise RuntimeError(f"The tower gave {found} rows for {sum(counts)} image or video tokens.")
     shares = [None] * len(chunks) if made is None else made.split(counts)
     return [chunk.take(share) for chunk, share in zip(chunks, shares)]
-
-
-def may_engage(patch: AppliedPatch) -> bool:
-    try:
-        doubt = _doubt(patch)
-    except AttributeError as error:  # SGLang makes its groups of settings at run time
-        doubt = f"SGLang's settings cannot be read ({error}). If every rank has it"
-    if doubt is None or patch.is_named:
-        return True
-    patch.warn(f"{doubt}, add +encode_once to the setting")
-    return False
-
-
-def _doubt(patch: AppliedPatch) -> str | None:
-    context = load(upstream.Context)
-    # A tower call is a collective, so a rank that made fewer than the others would hang them.
-    parallel, is_elastic = context.get_parallel(), context.get_exec().moe.elastic_ep_backend is not None
-    one_launcher = parallel.nnodes == 1 and not is_elastic and patch.is_inherited
-    return None if parallel.tp_size == 1 or one_launcher else "other ranks may lack it. If every rank has it"

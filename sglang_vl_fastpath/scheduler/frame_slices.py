@@ -5,7 +5,7 @@ Like `encode_once`, it reads only what all ranks share: offsets, grids, chunk bo
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,9 +18,12 @@ from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.scheduler import features, held, upstream
 from sglang_vl_fastpath.scheduler.figures import PASSES_SAVED
 from sglang_vl_fastpath.scheduler.held import Pieces, rows_between
+from sglang_vl_fastpath.scheduler.known_rows import Tower
 from sglang_vl_fastpath.scheduler.upstream import Encode, Item
 
 BUDGET = 8192  # the most tokens in a call of the tower, but for two steps. It is an H100's default chunk
+
+FIRST_PATCH = "fastpath_first_patch"  # in a slice's data: where it starts in its video
 
 _GRID = "video_grid_thw"
 _FILLING = "filling"  # rows on their way into the embedding cache, which a draft model shares as in stock
@@ -57,7 +60,8 @@ class _Steps(NamedTuple):
         feature, twin = features.own(self.item, device), copy.copy(self.item)
         twin.feature = feature[self.first_patch : self.first_patch + math.prod(self.grid)]
         twin.model_specific_data = self.item.model_specific_data | {
-            _GRID: torch.tensor([self.grid], device="cpu")
+            _GRID: torch.tensor([self.grid], device="cpu"),
+            FIRST_PATCH: self.first_patch,
         }
         return twin
 
@@ -69,7 +73,7 @@ def _why_not(patch: AppliedPatch, family: TowerFamily) -> str | None:
 
 
 def chosen(patch: AppliedPatch | None, encode: Encode, requests: Sequence[Request]) -> dict[int, Request]:
-    """The requests to slice, by their place in the batch. A batch of whole, short clips is left to stock."""
+    """The requests to slice, by their place in the batch. Stock gets a batch of whole, short clips."""
     if patch is None or getattr(encode, "__name__", "") != "get_video_feature":
         return {}
     parts = [
@@ -79,7 +83,15 @@ def chosen(patch: AppliedPatch | None, encode: Encode, requests: Sequence[Reques
         for item in one.items
         if item.offsets
     ]
-    if all(here == whole for here, whole in parts) and sum(here for here, _ in parts) <= BUDGET:
+    # Stock would keep these videos under one key, and so find none of them in another company.
+    are_joined = any(
+        len(one.items) > 1 and any(len(item.offsets) > 1 for item in one.items) for one in requests
+    )
+    if (
+        all(here == whole for here, whole in parts)
+        and sum(here for here, _ in parts) <= BUDGET
+        and not are_joined
+    ):
         return {}
     tower = encode.__self__.visual  # type: ignore[attr-defined]
     if is_in_vit_graph_mode(tower):  # SGLang 0.5 then writes every call's output to one buffer
@@ -99,26 +111,36 @@ def chosen(patch: AppliedPatch | None, encode: Encode, requests: Sequence[Reques
 def rows(
     model: Any,
     requests: dict[int, Request],
-    encode: Callable[[list[Item]], torch.Tensor],
+    encode: Tower,
     device: torch.device,
 ) -> dict[int, Pieces]:
     """Each request's rows in this batch. `encode` is one call of the tower."""
     needs = {place: list(_needs(model, one)) for place, one in requests.items()}
-    # The samples of one prompt need the same steps, and share them.
-    wanted: dict[Hashable, list[_Steps]] = {need.what: need.missing for need in chain(*needs.values())}
-    made: dict[Hashable, Pieces] = {what: [] for what in wanted}
     budget = min(sum(one.stop - one.start for one in requests.values()), BUDGET)
-    for call in _calls(wanted, budget):
-        output, counts = (
-            encode([steps.as_item(device) for _, steps in call]),
-            [steps.rows for _, steps in call],
+    firsts = list({need.key: need for need in reversed([*chain(*needs.values())])}.values())[::-1]
+    made: dict[Hashable, Pieces] = {}
+    taken: dict[_Need, Pieces] = {}
+    # A video's first request may put it into the embedding cache, where its other requests then find it.
+    for wave in (firsts, [need for need in chain(*needs.values()) if need not in firsts]):
+        for need in wave:
+            need.look_in_the_cache()
+        # The samples of one prompt need the same steps, and share them.
+        made |= _encoded(
+            {need.what: need.missing for need in wave if need.what not in made}, budget, encode, device
         )
-        for (what, _), share in zip(call, output.split(counts)):
+        taken |= {need: need.take(made[need.what]) for need in wave}
+    return {place: [piece for need in some for piece in taken[need]] for place, some in needs.items()}
+
+
+def _encoded(
+    wanted: Mapping[Hashable, list[_Steps]], budget: int, encode: Tower, device: torch.device
+) -> dict[Hashable, Pieces]:
+    made: dict[Hashable, Pieces] = {what: [] for what in wanted}
+    for call in _calls(wanted, budget):
+        output = encode([steps.as_item(device) for _, steps in call])
+        for (what, _), share in zip(call, output.split([steps.rows for _, steps in call])):
             made[what].append(share)
-    return {
-        place: [piece for need in some for piece in need.take(made[need.what])]
-        for place, some in needs.items()
-    }
+    return made
 
 
 def drop_strays(model: object, items: Sequence[Item]) -> None:
@@ -131,66 +153,66 @@ def _tail_key(model: object) -> Hashable:
 
 
 class _Need:
-    """Rows `first` to `stop` of the videos that SGLang's embedding cache knows under one key."""
+    """Rows `first` to `stop` of one item."""
 
-    def __init__(self, model: Any, items: list[Item], key: Hashable, first: int, stop: int) -> None:
-        self._items, self._key, self._tail, self._first, self._stop = (
-            items,
-            key,
-            _tail_key(model),
-            first,
-            stop,
-        )
-        videos = [video for item in items for video in _videos(item, model.visual)]
-        self._total = sum(video.rows for video in videos)
-        self._known, self._origin = self._look_up()  # the rows that are at hand, and the first of them
-        begin = self._origin + sum(map(len, self._known))
-        self.missing, first_missing = _steps_between(videos, begin, stop)
-        if not self._known:
-            self._origin = first_missing
-        self.what = (key, self._total, first_missing, sum(steps.rows for steps in self.missing))
+    def __init__(self, model: Any, item: Item, first: int, stop: int) -> None:
+        self._item, self._tail, self._first, self._stop = item, _tail_key(model), first, stop
+        self.key = _stocks_key(item)
+        self._videos = list(_videos(item, model.visual))
+        self._total = sum(video.rows for video in self._videos)
+        self._start_with(*self._held())
 
-    def _look_up(self) -> tuple[Pieces, int]:
-        cached = load(upstream.Schedule).embedding_cache.get_single(self._key)
-        if cached is not None and cached.embedding.shape[:-1] == (self._total,):
-            return [cached.embedding], 0
+    def _held(self) -> tuple[Pieces, int]:
         for key in (_FILLING, self._tail):
-            kept = held.get(self._items[0], key)
-            # A session's branches share their first video, and the prefix cache may move a request on.
-            if kept and kept.of == self._key and kept.first <= self._first <= kept.first + len(kept):
+            kept = held.get(self._item, key)
+            if kept and kept.first <= self._first <= kept.first + len(
+                kept
+            ):  # the prefix cache may move it on
                 return kept.pieces, kept.first
         return [], self._first
 
+    def look_in_the_cache(self) -> None:
+        cached = load(upstream.Schedule).embedding_cache.get_single(self.key)
+        if cached is not None and cached.embedding.shape[:-1] == (self._total,):
+            self._start_with([cached.embedding], 0)
+
+    def _start_with(self, known: Pieces, origin: int) -> None:
+        """The rows that are at hand, and the number of the first of them."""
+        self.missing, first_missing = _steps_between(self._videos, origin + sum(map(len, known)), self._stop)
+        self._known, self._origin = known, origin if known else first_missing
+        self.what = (self.key, self._total, first_missing, sum(steps.rows for steps in self.missing))
+
     def take(self, made: Pieces) -> Pieces:
         """The rows that were asked for. It holds the rest of the last step, or all that will be cached."""
-        schedule, owner, pieces = load(upstream.Schedule), self._items[0], [*self._known, *made]
+        schedule, item, pieces = load(upstream.Schedule), self._item, [*self._known, *made]
         now, later = held.cut(held.cut(pieces, self._first - self._origin)[1], self._stop - self._first)
         fits = self._total * pieces[0][0].nbytes <= schedule.embedding_cache.max_size
         if self._first and not fits:
-            PASSES_SAVED.add(len(self._items))
-        held.drop(owner, _FILLING)
-        held.drop(owner, self._tail)
+            PASSES_SAVED.add()
+        held.drop(item, _FILLING)
+        held.drop(item, self._tail)
         if not fits or self._origin:
             if later:  # in memory of their own, since a view would keep the whole call's output
-                held.put(owner, self._tail, [torch.cat(later)] if made else later, self._stop, self._key)
+                held.put(item, self._tail, [torch.cat(later)] if made else later, self._stop)
         elif sum(map(len, pieces)) < self._total:
-            held.put(owner, _FILLING, pieces, 0, self._key)
+            held.put(item, _FILLING, pieces)
         elif made:
             whole = schedule.EmbeddingResult(embedding=torch.cat(pieces) if len(pieces) > 1 else pieces[0])
-            schedule.embedding_cache.set(self._key, whole)
+            schedule.embedding_cache.set(self.key, whole)
         return now
 
 
+def _stocks_key(item: Item) -> Hashable:
+    """In its embedding cache, for a request with just this video."""
+    key = getattr(item, "cache_key", item.hash)  # SGLang 0.5 has only the hash
+    return load(upstream.Schedule).embedding_cache.combine_hashes([key]) if len(item.offsets) > 1 else key
+
+
 def _needs(model: Any, request: Request) -> Iterator[_Need]:
-    """If an item has several spans, stock's cache has one entry for all of the request's videos."""
-    keys = [getattr(item, "cache_key", item.hash) for item in request.items]  # SGLang 0.5 has only the hash
-    entries: list[tuple[list[Item], Hashable]] = [([item], key) for item, key in zip(request.items, keys)]
-    if any(len(item.offsets) > 1 for item in request.items):
-        entries = [(request.items, load(upstream.Schedule).embedding_cache.combine_hashes(keys))]
-    for items, key in entries:
-        first, stop = (sum(rows_between(item, 0, end) for item in items) for end in request[1:])
+    for item in request.items:
+        first, stop = (rows_between(item, 0, end) for end in (request.start, request.stop))
         if first < stop:
-            yield _Need(model, items, key, first, stop)
+            yield _Need(model, item, first, stop)
 
 
 def _videos(item: Item, tower: upstream.Tower) -> Iterator[_Steps]:

@@ -14,10 +14,10 @@ HELD = "fastpath_held_rows"  # in an item's own __dict__, which is neither hashe
 
 
 class Held:
-    """Consecutive rows of the embedding `of`, from its row `first` on."""
+    """Consecutive rows of its embedding, from its row `first` on."""
 
-    def __init__(self, pieces: Pieces, first: int, of: Hashable) -> None:
-        self.pieces, self.first, self.of = pieces, first, of
+    def __init__(self, pieces: Pieces, first: int) -> None:
+        self.pieces, self.first = pieces, first
 
     def __len__(self) -> int:
         return sum(map(len, self.pieces))
@@ -30,8 +30,8 @@ def get(item: Item, key: Hashable) -> Held | None:
     return vars(item).get(HELD, {}).get(key)
 
 
-def put(item: Item, key: Hashable, pieces: Pieces, first: int = 0, of: Hashable = None) -> None:
-    vars(item).setdefault(HELD, {})[key] = rows = Held(pieces, first, of)
+def put(item: Item, key: Hashable, pieces: Pieces, first: int = 0) -> None:
+    vars(item).setdefault(HELD, {})[key] = rows = Held(pieces, first)
     _all[key, item.modality].add(rows)
 
 

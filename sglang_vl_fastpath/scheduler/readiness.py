@@ -1,6 +1,6 @@
 """Lets the HTTP process know whether all its schedulers can read pixels as bytes."""
 
-from sglang_vl_fastpath.common.bytes_in_items import TAKES_BYTES
+from sglang_vl_fastpath.common.item_marks import TAKES_BYTES
 from sglang_vl_fastpath.patcher import children
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site

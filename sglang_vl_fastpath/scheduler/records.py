@@ -1,5 +1,6 @@
 from functools import partial
 
+from sglang_vl_fastpath.common import cache_limits
 from sglang_vl_fastpath.common.families import (
     ALL_MODELS,
     KNOWN_PROCESSORS,
@@ -29,6 +30,14 @@ _PIXELS = tuple(f"{family.prefix}_pixels" for family in PROCESSORS)
 _QWEN3_GATHERING = inside(
     TOWERS["qwen3_vl"].module, *(f"{TOWERS['qwen3_vl'].model_class}.{name}" for name in QWEN3_GATHERING)
 )
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+# Not every release has the last two.
+_UPDATES = (
+    *(f"update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")),
+    *("end_weight_update", "plugin_weight_update"),
+)
+_LORA_ROUTES = ("load_lora_adapter", "load_lora_adapter_from_tensors", "unload_lora_adapter")
+_OUR_MODELS = only(ALL_MODELS.text, lambda model: is_our_model(model.classes))
 _SPANNING = "on this release of SGLang, the tower's attention spans a whole video"
 
 
@@ -93,6 +102,41 @@ _PATCHES = (
         is_internal=True,
     ),
     Patch(
+        "forgetting",
+        "exact",
+        ALL_MODELS,
+        why="SGLang changes weights in place, so whatever was computed from them must be told.",
+        retire_when="its users have gone",
+        module=_SCHEDULER,
+        wraps={
+            **{f"{_UPDATER}.{route}": _here("forgetting:update") for route in _UPDATES},
+            **{f"{_SCHEDULER}:Scheduler.{route}": _here("forgetting:lora") for route in _LORA_ROUTES},
+            f"{_SCHEDULER}:Scheduler.flush_cache": _here("forgetting:flush"),
+        },
+        reads=protocols("Updating", "Emptying", "Schedule", "EmbeddingCache"),
+        is_internal=True,
+    ),
+    Patch(
+        "fresh_embeddings",
+        "fix",
+        _OUR_MODELS,
+        why="Stock's embedding cache keeps the old tower's output when weights change without a flush.",
+        retire_when="stock empties that cache on every update",
+        module=_SCHEDULER,
+        needs=("forgetting",),
+    ),
+    Patch(
+        "mixed_batches",
+        "exact",
+        _OUR_MODELS,
+        why="Stock's scheduler stops on a batch with both precomputed embeddings and pixels.",
+        retire_when="stock decides for each item whether to encode it",
+        module=_SCHEDULER,
+        wraps={f"{_SCHEDULE}:_get_precomputed_embedding": _here("known_rows:if_all_are_precomputed")},
+        reads=protocols("Schedule"),
+        needs=("embedding",),
+    ),
+    Patch(
         "launch",
         "exact",
         ALL_MODELS,
@@ -118,12 +162,26 @@ _PATCHES = (
     Patch(
         "encode_once",
         "exact",
-        only(ALL_MODELS.text, lambda model: is_our_model(model.classes)),
+        _OUR_MODELS,
         why="Stock runs the tower again for every prefill chunk of an item that its embedding cache refuses.",
         retire_when="stock keeps an item's embedding until its request has passed it",
         module=_SCHEDULER,
         reads=protocols("ScheduledRequest"),
         needs=("embedding",),
+        also_needs=(("forgetting",),),
+    ),
+    Patch(
+        "embedding_cache",
+        "rounding",  # a hit has the bits of an earlier batch
+        _OUR_MODELS,
+        why="Stock encodes an item again once the prefix cache and its small cache on the card lose it.",
+        retire_when="stock reads the host tier of its embedding cache",
+        module=_SCHEDULER,
+        reads=(*DETERMINISM, *protocols("Environment", "Flags")),
+        needs=("media_cache",),
+        also_needs=(("embedding",), ("forgetting",), tuple(f"{f.prefix}_processor" for f in PROCESSORS)),
+        roles=("scheduler",),
+        why_off=partial(cache_limits.why_off, cache_limits.EMBEDDINGS),
     ),
     *map(_steps, TOWERS.values()),
     Patch(

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import copy
 import functools
+import gc
 import importlib
 import os
 import pkgutil
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
+from sglang_vl_fastpath.common.item_marks import KEEP
 from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.testing.checkpoints import randomize, write_checkpoint
@@ -53,6 +55,14 @@ def _quiet() -> Iterator[None]:
 def used() -> set[str]:
     """The patches whose fast path has run since they were applied."""
     return {patch.name for patch in sglang_vl_fastpath.status() if patch.calls}
+
+
+def release_the_card() -> None:
+    """Give back the memory of the processors and towers that are no longer used."""
+    if has_gpu():
+        gc.collect()
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
 
 
 @functools.cache
@@ -220,7 +230,13 @@ class Processor:
     def close(self) -> None:
         self.sglang.shutdown()
         if pool := getattr(self.sglang, "cudaipc_mmfeature_pool", None):
+            from sglang.srt.multimodal.transport import cuda_ipc
+
             pool.shutdown()
+            # `path.deliver` has put it there, which would keep the pool for good.
+            cuda_ipc._pool_storage_cache.pop(
+                cuda_ipc._normalize_pool_cache_key(pool._pool_ipc_handle, 0), None
+            )
 
     async def process(
         self, text: Any, images: Sequence[Any] = (), videos: Sequence[Any] = (), **fields: Any
@@ -248,6 +264,7 @@ class Processor:
         for item in output.mm_items:
             item.feature = self._values(item.feature)
             item.set_pad_value()
+            item.model_specific_data.pop(KEEP, None)
             if packed := item.model_specific_data.pop(byte_tables.KEY, None):
                 item.feature = expand_bytes([item.feature], *byte_tables.unpack(packed, item.feature.device))
         fields = ("feature", "offsets", "hash", "identity", "pad_value", "pad_values", "model_specific_data")

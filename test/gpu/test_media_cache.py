@@ -12,6 +12,7 @@ from parameterized import parameterized
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.processor import pixels
 from sglang_vl_fastpath.processor.cache import store
+from sglang_vl_fastpath.scheduler import embedding_cache
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -61,24 +62,56 @@ class TestMediaCache(TestCase):
         assert_identical(*results)
         self.assertGreaterEqual(hits, 6)
 
-    @parameterized.expand(product(TOWERS[1:], ("images", "videos")))
-    def test_a_feature_leaves_the_card_only_when_it_is_seen_again(self, family, kind):
-        media = {kind: IMAGES[:1] if kind == "images" else [clip()]}
-        with serving(family, "on") as processor:
-            cuda_ipc.stop_polling(processor)
-            ways = []
-            for _ in range(3):
-                with counting() as on_the_card, counting_work() as work:
-                    [item] = (output := asyncio.run(request(processor, **media))).mm_items
-                is_kept = hasattr(item.feature, "is_cpu") and store.segment_of(item.feature) is not None
-                ways.append("kept" if is_kept else type(item.feature).__name__)
-                processor.contents(output)
-            self.assertEqual(processor.sglang.keep_mm_features_on_device, uses_ipc(family))
-        self.assertEqual(
-            ways, ["CudaIpcTensorTransportProxy" if uses_ipc(family) else "kept", "kept", "kept"]
-        )
+    def ways(self, processor, *turns):
+        """How each turn's last item travels. The last turn must cost nothing."""
+        cuda_ipc.stop_polling(processor)
+        ways = []
+        for turn in turns:
+            with counting() as on_the_card, counting_work() as work:
+                feature = (output := asyncio.run(request(processor, *turn))).mm_items[-1].feature
+            ways.append("kept" if hasattr(feature, "is_cpu") and store.segment_of(feature) else "on the card")
+            processor.contents(output)
         self.assertEqual([on_the_card[name] for name in ("launches", "bytes", "syncs")], [0, 0, 0])
         self.assertEqual((work["videos opened"], work["features kept"]), (0, 0))
+        return ways
+
+    @parameterized.expand(TOWERS[1:])
+    def test_a_video_is_kept_at_first_sight_and_an_image_once_media_returns(self, family):
+        new, video = "on the card" if uses_ipc(family) else "kept", ([], [clip()])
+        with serving(family, "on") as processor:
+            self.assertEqual(processor.sglang.keep_mm_features_on_device, uses_ipc(family))
+            self.assertEqual(self.ways(processor, video, video), [new, "kept"])
+            self.assertEqual(self.ways(processor, *[[IMAGES[:1]]] * 3), [new, new, "kept"])
+            self.assertEqual(self.ways(processor, [IMAGES], [IMAGES[1:]]), [new, "kept"])
+
+    def test_images_that_never_return_stay_on_the_card(self):
+        with serving("qwen3_vl", "on") as processor:
+            for image in IMAGES:
+                processor.prepared([image])
+            self.assertEqual(processor.cache.store.size == 0, uses_ipc("qwen3_vl"))
+
+    @parameterized.expand(product(TOWERS[1:], ("images", "videos")))
+    def test_a_kept_embedding_costs_no_sync_on_either_way(self, family, kind):
+        from sglang.srt.managers import mm_schedule
+
+        media, turns = {kind: IMAGES if kind == "images" else [clip()]}, []
+        with serving(family, "on") as processor:
+            cuda_ipc.stop_polling(processor)
+            model, calls = path.build_model(processor), []
+            model.visual.register_forward_pre_hook(lambda *_: calls.append(len(turns)))
+            mm_schedule.init_mm_embedding_cache(0)
+            embedding_cache.forget()
+            for _ in range(3):
+                ids, inputs = path.deliver(processor, asyncio.run(request(processor, **media)))
+                with counting() as counts:
+                    turns.append((path.embed(model, (ids, inputs, 0, len(ids))), counts))
+                embedding_cache.store().unsettled.join()
+                self.assertEqual(embedding_cache.store().size > 0, len(turns) > 1)
+        _, (made, keeping), (found, hitting) = turns
+        self.assertEqual(calls, [0, 1])
+        assert_identical(found, made)
+        for counts in (keeping, hitting):
+            self.assertEqual((counts["syncs"], counts["pageable uploads"]), (1, 1), "for the test's own ids")
 
     def test_no_gpu_memory_is_held(self):
         made = []

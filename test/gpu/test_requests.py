@@ -19,7 +19,7 @@ from pretend_gpu.cards import CARDS
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.layers import graphs
 from sglang_vl_fastpath.ops import kernel
-from sglang_vl_fastpath.processor import items, pixels
+from sglang_vl_fastpath.processor import identity, pixels
 from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -262,7 +262,7 @@ class TestHttpProcess(TestCase):
         ):
             made, finish = threading.Event(), threading.Event()
 
-            def slow(*args, identify=items.identify):
+            def slow(*args, identify=identity.of_the_item_alone):
                 made.set()
                 finish.wait(60)
                 return identify(*args)
@@ -278,7 +278,7 @@ class TestHttpProcess(TestCase):
                 processor.contents(output)
                 return leased
 
-            with mock.patch.object(items, "identify", slow):
+            with mock.patch.object(identity, "of_the_item_alone", slow):
                 self.assertLessEqual(asyncio.run(scenario()), 1)
             self.assertEqual((made.is_set(), cuda_ipc.unreturned_leases(processor)), (True, 0))
 

@@ -37,7 +37,10 @@ class TestDigests(unittest.TestCase):
             protocols = [*patch.reads, *(name for gated in patch.traits.values() for name in gated)]
             declared = {name for protocol in protocols for name in interfaces.describe(protocol)[2]}
             wrapped = {target.replace(":", ".").rpartition(".")[2] for target in patch.wraps}
-            self.assertLessEqual(wrapped, declared | {"__init__", "__getitem__", "_apply"}, patch.name)
+            optional = {"end_weight_update", "plugin_weight_update"}  # which not every release has
+            self.assertLessEqual(
+                wrapped, declared | optional | {"__init__", "__getitem__", "_apply"}, patch.name
+            )
 
     def test_each_of_sglangs_functions_has_one_wrapper(self):
         targets = [target for patch in (*RECORDS, *REPORTS) for target in (*patch.replaces, *patch.wraps)]

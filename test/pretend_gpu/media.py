@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 from types import SimpleNamespace
 
 import torch
@@ -9,6 +10,8 @@ from torchvision.transforms.v2.functional import resize
 from wrapt import when_imported
 
 from pretend_gpu.device import kernel
+
+NO_NVCUVID = "PRETEND_NO_NVCUVID"
 
 
 def resize_rgb(image, height, width, *, filter, reference, pad, lut, patches, out):
@@ -48,10 +51,17 @@ def install():
                 if device != "cpu" and torch.version.hip:
                     raise RuntimeError("Unsupported device")
                 super().__init__(source, **options)
-                self.target = device
+                self.target, self.fallback = device, ""
+                if device != "cpu" and os.environ.get(NO_NVCUVID):  # and still it gives CUDA tensors
+                    self.fallback = "Falling back due to: NVcuvid unavailable"
+
+            cpu_fallback = property(lambda self: self.fallback)
 
             def get_frames_at(self, indices):
-                return SimpleNamespace(data=super().get_frames_at(indices).data.to(self.target))
+                frames = super().get_frames_at(indices).data
+                if self.target != "cpu" and not self.fallback:  # NVDEC converts colours otherwise
+                    frames = frames ^ 2
+                return SimpleNamespace(data=frames.to(self.target))
 
         module.VideoDecoder = VideoDecoder
         if decode := getattr(module, "decode_jpeg", None):

@@ -70,7 +70,7 @@ def install(card):
         L2_cache_size=50 << 20,
         warp_size=32,
     )
-    answers = dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "manual_seed_all"))
+    answers = dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "ipc_collect", "manual_seed_all"))
     answers |= dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True)
     answers |= {
         "device_count": 1,

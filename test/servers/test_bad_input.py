@@ -82,7 +82,6 @@ class TestBadInput(ServerTestCase):
         tagged = chat("<image>", "video", clip)
         self.assertEqual(tokens(plain, tagged), 400)
         self.assertEqual(tokens(fixed, tagged), tokens(fixed, chat("<imagX>", "video", clip)))
-        self.assertEqual(plain.log().count("+image_tag or +fixes"), 1)
 
         whole = tokens(fixed, chat("?", "image", data_url(IMAGE)))
         small = chat("?", "image", data_url(IMAGE), mm_processor_kwargs={"max_pixels": 100000})

@@ -61,5 +61,6 @@ class TestInstallLine(unittest.TestCase):
         after = set(self.pip("list", "--format=freeze").split())
         self.assertLessEqual(before, after)
         self.assertEqual(
-            {line.partition("=")[0] for line in after - before}, {"sglang-vl-fastpath", "wrapt", "cachetools"}
+            {line.partition("=")[0] for line in after - before},
+            {"sglang-vl-fastpath", "wrapt", "cachetools", "imagecodecs"},
         )

@@ -9,7 +9,7 @@ from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import STOCK
-from support.kept import WATCH, conversation, folders_before_and_after_a_stop, kept_bytes, work_during
+from support.kept import WATCH, conversation, folders_before_and_after_a_stop, kept_bytes, shm_of, work_during
 from support.servers import (
     ROUNDING,
     TWO_CORES,
@@ -23,8 +23,6 @@ from support.servers import (
 )
 
 FAMILY = "qwen2_5_vl"
-SMALL_SHM = ("unshare", "--user", "--map-root-user", "--mount", "sh", "-c")
-SMALL_SHM += ('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh")
 
 
 class TestOneServer(ServerTestCase):
@@ -75,7 +73,7 @@ class TestOneServer(ServerTestCase):
 
     def test_a_flush_empties_it_off_the_event_loop(self):
         ask(self.server, requests_for(FAMILY)["image"])
-        self.assertEqual(work_during(self.server, lambda: flush(self.server))[1], ["clear"])
+        self.assertEqual(work_during(self.server, lambda: flush(self.server))[1], ["clear"] * 2)
         self.assertEqual(kept_bytes(self.server), 0)
 
     def test_three_samples(self):
@@ -131,7 +129,7 @@ class TestDeployments(ServerTestCase):
         """The cache gives way to a feature that needs nearly all of /dev/shm."""
         kind = FAMILIES[FAMILY]
         small = [answers.request(kind, [encode_image(picture(500, 400, n))]) for n in range(8)]
-        with server_for(FAMILY, "exact", command=(*SMALL_SHM, *STOCK)) as server:
+        with server_for(FAMILY, "exact", command=(*shm_of(64), *STOCK)) as server:
             first = [ask(server, body) for body in small]
             self.assertTrue(12 << 20 < kept_bytes(server) <= 16 << 20, kept_bytes(server))
             large = answers.request(kind, [encode_image(picture(2156, 2156))])

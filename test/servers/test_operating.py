@@ -15,9 +15,9 @@ import sglang_vl_fastpath
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
-from sglang_vl_fastpath.testing.server import ServerError
+from sglang_vl_fastpath.testing.server import IMPORT_FIRST, ServerError
 from support import run_python
-from support.servers import SERVE, ServerTestCase, ask, booted, server_for
+from support.servers import SERVE, TWO_CORES, ServerTestCase, ask, booted, server_for
 
 FAMILY = "qwen3_vl"
 PAGE = Path(__file__).parents[2] / "docs/monitoring.md"
@@ -142,12 +142,14 @@ class TestStrict(ServerTestCase):
         self.addCleanup(server.stop)
         self.assertRaises(ServerError, server.start().wait, 600)
         self.assertNotIn(server.process.poll(), (None, 0))
-        self.assertRegex(server.log(), rf"strict refuses to start(?s:.*){reason}")
+        self.assertRegex(server.log(), rf"refuses to start(?s:.*){reason}")
 
-    @parameterized.expand([("on,strict,-qwen_mrop", "-qwen_mrop"), ("on,stritc", "stritc")])
+    @parameterized.expand([("on,strict,-qwen_mrop", "-qwen_mrop"), ("onn", "onn")])
     @pytest.mark.rare
     def test_a_typo_stops_sglang_serve(self, setting, word):
-        self.assert_refuses(server_for(FAMILY, setting, command=SERVE), f"unknown word '{word}'")
+        self.assert_refuses(
+            server_for(FAMILY, setting, command=SERVE), f"unknown word '{word}'. The modes are"
+        )
 
     @pytest.mark.rare
     def test_an_upgrade_that_loses_a_needed_patch_stops_sglang_serve(self):
@@ -173,6 +175,14 @@ class TestStrict(ServerTestCase):
         env = {"SGLANG_MM_SKIP_COMPUTE_HASH": "1"}  # which only the process that has the cache objects to
         server = server_for(FAMILY, "on,strict", "--tokenizer-worker-num", "2", env=env, command=SERVE)
         self.assert_refuses(server, "media_cache: SGLANG_MM_SKIP_COMPUTE_HASH")
+
+    @pytest.mark.rare
+    def test_so_do_the_workers_of_an_encoder_server(self):
+        env = TWO_CORES | {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1", "SGLANG_HOST_IP": "127.0.0.1"}
+        server = server_for(
+            FAMILY, "on,strict", "--encoder-only", "--dp-size", "2", env=env, command=IMPORT_FIRST
+        )
+        self.assert_refuses(server, "qwen3_vl_layout: ViT graph mode is on")
 
     @pytest.mark.rare
     def test_so_does_the_rust_server(self):

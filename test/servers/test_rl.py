@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import mp4_clip, picture
 from support import run_python
-from support.servers import QUICK_BOOT, ServerTestCase, server_for
+from support.servers import QUICK_BOOT, ServerTestCase, ask, requests_for, server_for
 
 FAMILY = "qwen2_5_vl"
 PAGE = Path(__file__).parents[2] / "docs/rl.md"
@@ -63,9 +64,10 @@ def with_a_silent_tower():
 class TestRl(ServerTestCase):
     @pytest.mark.rare
     def test_the_manuals_example(self):
-        script, image = parts.scratch() / "rollouts.py", parts.scratch() / "scene.png"
+        script, image = parts.scratch() / "rollouts.py", parts.scratch() / "photo.jpg"
         script.write_text(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1] + DRIVER)
-        picture(320, 240).save(image)
+        (sideways := Image.Exif())[274] = 6
+        picture(400, 200).save(image, exif=sideways)
         done = run_python(script, parts.checkpoint(FAMILY), with_a_silent_tower(), image, env=QUICK_BOOT)
         self.assertIn("RESULT", done.stdout, done.stderr[-3000:])
         (before, after), used = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
@@ -104,3 +106,21 @@ class TestRl(ServerTestCase):
             reply.result().raise_for_status()
             self.assertTrue(all(rows()[start:paused_at]))
             self.assertEqual(set(rows()[paused_at:]), {0})
+
+    def test_no_cache_has_an_old_embedding_after_an_update_without_a_flush(self):
+        key, watch = uuid.uuid4().hex, WATCH.format(slow=str(parts.scratch() / "never"))
+        server = server_for(FAMILY, "on", "--admin-api-key", key, prelude=watch)
+        server._http.headers["Authorization"] = f"Bearer {key}"
+        body = requests_for(FAMILY)["both"]
+
+        def rows(start):
+            """Another start of the prompt gets past the prefix cache."""
+            before = len(server.log())
+            ask(server, body | {"text": start + body["text"]})
+            return {bool(float(size)) for size in re.findall(r"ROWS (\S+)", server.log()[before:])}
+
+        with server:
+            self.assertEqual([rows(start) for start in "abc"], [{True}] * 3)
+            update = {"model_path": str(with_a_silent_tower()), "flush_cache": False}
+            server.post("/update_weights_from_disk", update).raise_for_status()
+            self.assertEqual((rows("d"), server.fixes()["fresh_embeddings"]), ({False}, 1))

@@ -14,14 +14,17 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from parameterized import parameterized
 
 from sglang_vl_fastpath import commands
 from sglang_vl_fastpath.commands.bench import client, workloads
 from sglang_vl_fastpath.commands.bench.results import Results
 from sglang_vl_fastpath.commands.remote import Remote, RemoteError
-from sglang_vl_fastpath.testing.samples import data_url, mp4_clip
-from sglang_vl_fastpath.testing.server import free_port
+from sglang_vl_fastpath.common.cache_limits import LIFETIME, MEDIA
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.server import STOCK, free_port
 from support import run_python
+from support.kept import shm_of
 from support.servers import ServerTestCase, ask, booted, requests_for, server_for
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -46,12 +49,6 @@ AGENT = workloads.generated("agent_window", 0, 1)
 def advise(url):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.redirect_stderr(text):
         return commands.main(["advise", "--url", url]), text.getvalue()
-
-
-def passes_for_the_agent(server):
-    before = sum(server.tower_passes().values())
-    answers = [client.logprobs(server, turn) for turn in AGENT.requests(0)]
-    return sum(server.tower_passes().values()) - before, answers
 
 
 @contextlib.contextmanager
@@ -94,37 +91,71 @@ def wait_for(condition):
 
 
 class TestSavings(ServerTestCase):
-    @pytest.mark.rare
-    def test_advice_takes_the_agent_from_12_passes_to_6(self):
-        with server_for("qwen3_vl", "on", *FLAGS, env=AS_ON_AN_H100) as first:
-            first.post("/flush_cache?timeout=60").raise_for_status()
-            passes, answers = passes_for_the_agent(first)
-            code, advice = advise(f"{first.url}/v1/")
-            print(advice)
-            self.assertEqual((passes, code), (12, 0), advice)
-            self.assertRegex(advice, r"had 9 of 1[56] items(?s:.*)seen 21,120 of its")
-            self.assertLessEqual(len(advice.splitlines()), 24)
-            settings = dict(re.findall(r"(SGLANG_VLM_\w+)=(\d+)", advice))
-            with server_for("qwen3_vl", "on", *FLAGS, env=AS_ON_AN_H100 | settings) as second:
-                second.post("/flush_cache?timeout=60").raise_for_status()
-                self.assertEqual(passes_for_the_agent(second), (6, answers))
-                self.assertIn("No setting would save", advise(second.url)[1])
-                self.check_the_benchmark(first, second)
+    def misses_in_a_third_round(self, server, cause, pause=0):
+        """Of 12 screenshots that come in turn, and take 32 MiB."""
+        shots = [workloads.chat("?", data_url(encode_image(picture(1280, 720, seed)))) for seed in range(12)]
+        counts = []
+        for _ in range(3):
+            time.sleep(pause)
+            for one in shots:
+                client.logprobs(server, one)
+            counts.append(Remote(server.url).figures().by("cache_misses_by_cause_total", "cause")[cause])
+        return counts[2] - counts[1]
 
-    def check_the_benchmark(self, first, second):
-        file = Path(self.enterContext(tempfile.TemporaryDirectory()), "run.json")
-        flags = ["--first-url", first.url, "--second-url", second.url, "--rounds", 1, "--json", file]
-        done = run_python("-m", "sglang_vl_fastpath", "bench", "--workload", "agent_window", *flags)
-        self.assertEqual(done.returncode, 0, done.stderr[-3000:])
+    @parameterized.expand([("evicted", "8"), ("no_room", "2")])
+    @pytest.mark.rare
+    def test_the_advised_budget_ends_the_misses(self, cause, megabytes):
+        with server_for("qwen3_vl", "on", *FLAGS, env={MEDIA: megabytes}) as server:
+            self.assertGreater(self.misses_in_a_third_round(server, cause), 6)
+            [advised] = re.findall(rf"{MEDIA}=(\d+)", advise(server.url)[1])
+        self.assertLess(int(advised), 2 * 32)
+        with server_for("qwen3_vl", "on", *FLAGS, env={MEDIA: advised}) as server:
+            self.assertEqual(self.misses_in_a_third_round(server, cause), 0)
+            self.assertIn("nothing to advise", advise(server.url)[1])
+
+    @pytest.mark.rare
+    def test_a_longer_lifetime_and_more_shared_memory_end_theirs(self):
+        lacking = {
+            "expired": (f"Raise {LIFETIME}", {"env": {LIFETIME: "1"}}),
+            "shared_memory_full": (
+                "Enlarge /dev/shm",
+                {"env": {MEDIA: "64"}, "command": (*shm_of(16), *STOCK)},
+            ),
+        }
+        with server_for(
+            "qwen3_vl", "on", *FLAGS, env={MEDIA: "64"}, command=(*shm_of(128), *STOCK)
+        ) as mended:
+            for cause, (advice, lack) in lacking.items():
+                with server_for("qwen3_vl", "on", *FLAGS, **lack) as server:
+                    self.assertGreater(self.misses_in_a_third_round(server, cause, 2), 6)
+                    self.assertEqual(re.findall(r"(?m)^\d\. (\S+ [^\s,]+)", advise(server.url)[1]), [advice])
+                self.assertEqual(self.misses_in_a_third_round(mended, cause, 2), 0)
+
+    @pytest.mark.rare
+    def test_the_benchmark_never_flushes_running_servers_and_its_rounds_are_cold(self):
+        settings = ("on,-embedding_cache", "on")
+        with booted(*(server_for("qwen3_vl", one, *FLAGS, env=AS_ON_AN_H100) for one in settings)) as servers:
+            file = Path(self.enterContext(tempfile.TemporaryDirectory()), "run.json")
+            flags = [
+                "--first-url",
+                servers[0].url,
+                "--second-url",
+                servers[1].url,
+                "--rounds",
+                2,
+                "--json",
+                file,
+            ]
+            done = run_python("-m", "sglang_vl_fastpath", "bench", "--workload", "agent_window", *flags)
+            self.assertEqual(done.returncode, 0, done.stderr[-3000:])
+            self.assertEqual(["/flush_cache" in server.log() for server in servers], [False, False])
+            self.assertIn("Kept embeddings spared 18 tower passes", advise(f"{servers[1].url}/v1/")[1])
         results = Results.load(file)
         [passes] = (row.samples for row in results.rows if row.metric == "tower passes")
-        self.assertEqual(passes, {"first": [12], "second": [6]})
-        self.assertEqual(results.agreement[0]["same tokens"], "48 of 48")
+        self.assertEqual(passes, {"first": [12, 12], "second": [6, 6]})
 
-    def test_evictions_faults_the_dashboard_and_servers_that_lack_something(self):
-        ours = server_for(
-            "qwen3_vl", "on,-qwen3_video_size", *FLAGS, env={"SGLANG_VL_FASTPATH_CACHE_MB": "8"}
-        )
+    def test_evictions_the_dashboard_and_servers_that_lack_something(self):
+        ours = server_for("qwen3_vl", "on", *FLAGS, env={MEDIA: "8"})
         stock = server_for("qwen3_vl", "off", *FLAGS, "--api-key", "secret")
         damaged = server_for("qwen3_vl", "on", "--enable-metrics", prelude=OTHER_TOWER)
         with booted(ours, stock, damaged):
@@ -132,14 +163,15 @@ class TestSavings(ServerTestCase):
             with mock.patch.dict(os.environ, OPENAI_API_KEY="secret"):
                 self.assertEqual(advise(stock.url)[0], 2)
                 self.assertRegex(advise(stock.url)[1], "does not run sglang_vl_fastpath")
+            broken = workloads.chat("?", data_url(encode_image(picture(640, 480))[:9000]))
+            for _ in range(3):
+                self.assertRaises(client.Refused, client.logprobs, ours, broken)
+            self.assertIn("nothing to advise", advise(ours.url)[1])
             with self.subTest("the dashboard"):
                 self.check_the_dashboard(ours, stock, damaged)
-            for _ in range(2):
-                passes_for_the_agent(ours)
-            client.logprobs(ours, workloads.chat("?", data_url(mp4_clip(96, 64, 8), "video/mp4")))
-            advice = advise(ours.url)[1]
-            self.assertRegex(advice, r"SGLANG_VL_FASTPATH_CACHE_MB=16\n.*8 MiB evicted")
-            self.assertIn("Add +qwen3_video_size to SGLANG_VL_FASTPATH", advice)
+            for turn in AGENT.requests(0) * 2:
+                client.logprobs(ours, turn)
+            self.assertRegex(advise(ours.url)[1], rf"had been evicted(?s:.*){MEDIA}=\d\d\n")
         code, message = advise(ours.url)
         self.assertEqual((code, "cannot be reached" in message), (2, True))
 

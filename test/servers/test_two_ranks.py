@@ -49,8 +49,10 @@ class TestTwoRanks(ServerTestCase):
                 self.assert_agree(found, stock, "on")
             towers = [names for names in server.patches("using").values() if "qwen3_vl_layout" in names]
             expected = {"qwen3_vl_layout", "qwen3_vl_norm", "encode_once", "decode_mrope"}
-            expected |= {"byte_pixels", "frame_slices"}
+            expected |= {"byte_pixels", "frame_slices", "embedding_cache"}
             self.assertEqual([names - {"pad_tokens"} for names in towers], [expected] * 2)
             self.assertEqual(users_of(server, "byte_pixels"), 3)
+            moved = requests_for(FAMILY)["both"] | {"text": "So: " + requests_for(FAMILY)["both"]["text"]}
+            self.assertEqual(passes_during(server, lambda: ask(server, moved))[1], [0, 0])
             self.assertIn("the position table is sharded", server.log())
             self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING")

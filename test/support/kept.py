@@ -32,6 +32,12 @@ watch(Path, "glob", "clear", lambda _, pattern: pattern == "*.epoch" and is_off_
 """
 
 
+def shm_of(megabytes):
+    """The start of a command that gets a /dev/shm of its own."""
+    mount = f'mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm && exec "$@"'
+    return "unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, "sh"
+
+
 def folders_of(server):
     root = Path(f"/proc/{server.process.pid}/root/dev/shm")
     return list(root.glob(f"sglang_vl_fastpath-*-{server.process.pid}-*"))

@@ -104,7 +104,7 @@ def expected_patches(family, setting="on"):
         return http, {f"{tower}_layout"}
     is_one_chunk = family == "glm4v"  # its clip is short. `test_relatives.py` has smaller chunks
     spans_frames = tower == "qwen2_5_vl" and importlib.metadata.version("sglang").startswith("0.")
-    return http | {"byte_pixels"}, tower_patches(tower) | {
+    return http | {"byte_pixels", "chat_prefix"}, tower_patches(tower) | {
         "byte_pixels",
         *["frame_slices"] * (not spans_frames and not is_one_chunk),
     }
@@ -161,7 +161,9 @@ class ServerTestCase(TestCase):
     def assert_used(self, server, family, setting, schedulers=1):
         http, tower = expected_patches(family, setting)
         used = list(server.patches("using").values())
-        in_towers = [names - {"pad_tokens", "warm_up"} for names in used if "encode_once" in names]
+        in_towers = [
+            names - {"pad_tokens", "warm_up", "embedding_cache"} for names in used if "encode_once" in names
+        ]
         self.assertEqual(in_towers, [tower | {"encode_once", "decode_mrope"}] * schedulers)
         self.assertLessEqual(http, set().union(*used))
         self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING(?!.*spans a whole video)")

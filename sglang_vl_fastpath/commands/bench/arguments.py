@@ -98,14 +98,20 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--baseline", default="off", metavar="SETTING", help="of the first server, such as on,-media_cache"
     )
     for side in ("first", "second"):
-        two.add_argument(f"--{side}-url", metavar="URL", help=f"of a running {side} server. It is flushed")
+        two.add_argument(
+            f"--{side}-url", metavar="URL", help=f"of a running {side} server. It is never flushed"
+        )
         two.add_argument(
             f"--{side}-flags",
             default="",
             metavar="'[NAME=VALUE] FLAGS'",
             help=f"variables and SGLang's flags for the {side} server alone. Write it with =",
         )
-    two.add_argument("--keep-caches", action="store_true", help="never flush the servers at these URLs")
+    two.add_argument(
+        "--keep-caches",
+        action="store_true",
+        help="make the rounds warm, by sending no new cache_salt for each",
+    )
     two.add_argument("--request-rate", type=positive, default=1, help="a second, in steady_images")
     two.add_argument(
         "--scale",

@@ -58,6 +58,14 @@ def _sglang_client() -> Any:
     return client.async_request_openai_chat_completions, client.RequestFuncInput
 
 
+def _fields(server: Server, messages: Messages) -> dict[str, Any]:
+    """A replayed request's own salt still keeps it apart from the others."""
+    fields = dict(fields_of(messages))
+    if isinstance(server, RunningServer) and server.salt:
+        fields["cache_salt"] = f"{fields.get('cache_salt') or ''}{server.salt}"
+    return fields
+
+
 async def _send(server: Server, messages: Messages, tokens: int, extra: dict[str, Any] | None = None) -> Any:
     send, request = _sglang_client()
     url = f"{server.url}/v1/chat/completions"
@@ -65,7 +73,7 @@ async def _send(server: Server, messages: Messages, tokens: int, extra: dict[str
     yielded: list[float] = []
     asyncio.get_running_loop().call_soon(lambda: yielded.append(time.perf_counter()))
     reply = await send(
-        request(messages, url, 0, tokens, "default", "", None, fields_of(messages) | (extra or {}))
+        request(messages, url, 0, tokens, "default", "", None, _fields(server, messages) | (extra or {}))
     )
     if not reply.success:
         raise server.error(f"a request failed ({reply.error.strip()[-400:]})")
@@ -138,9 +146,11 @@ async def _beside_text(server: Server, requests: list[Messages], concurrency: in
 
 async def _later_turns(server: Server, requests: list[Messages], concurrency: int) -> Metrics:
     replies = await _send_all(server, requests, concurrency, _ASK_FOR_CACHED_TOKENS)
-    cached = sum(reply.cached_tokens for reply in replies) / sum(reply.prompt_len for reply in replies)
-    spread = _spread("TTFT", [reply.ttft for reply in replies])
-    return spread | {("prompt tokens from the prefix cache", "%"): 100 * cached}
+    cached, tokens = sum(reply.cached_tokens for reply in replies), sum(reply.prompt_len for reply in replies)
+    return _spread("TTFT", [reply.ttft for reply in replies]) | {
+        ("prompt tokens from the prefix cache", "%"): 100 * cached / tokens,
+        ("prefilled tokens", "count"): tokens - cached,
+    }
 
 
 async def _first_turns(sending: Awaitable[list[Any]]) -> Metrics:
@@ -163,13 +173,13 @@ def _spread(name: str, seconds: list[float]) -> Metrics:
 
 def flush_caches(server: Server) -> None:
     """Empty the prefix, embedding and preprocessing caches, which SGLang refuses while a request runs."""
-    if isinstance(server, RunningServer) and not server.may_flush:
-        return
+    if isinstance(server, RunningServer):
+        return server.forget()
     for _ in range(100):
         if (reply := server.post("/flush_cache")).ok:
             return
         time.sleep(0.1)
-    raise server.error(f"the caches could not be flushed (status {reply.status_code}). See --keep-caches")
+    raise server.error(f"the caches could not be flushed (status {reply.status_code})")
 
 
 def tower_passes(server: Server) -> float:
@@ -233,9 +243,9 @@ def _watching(server: Server, requests: int) -> Iterator[Metrics]:
     metrics["HTTP process rise in memory", "MiB"] = memory.peak(pid) - before
 
 
-def _greedy(messages: Messages, tokens: int) -> dict[str, Any]:
+def _greedy(server: Server, messages: Messages, tokens: int) -> dict[str, Any]:
     body = {"model": "default", "messages": messages, "max_tokens": tokens, "temperature": 0}
-    return body | fields_of(messages) | {"logprobs": True, "top_logprobs": 5}
+    return body | _fields(server, messages) | {"logprobs": True, "top_logprobs": 5}
 
 
 def _steps(choice: dict[str, Any]) -> Answer:
@@ -253,7 +263,7 @@ def _refusal(body: str) -> Refused:
 
 def logprobs(server: Server, messages: Messages) -> Answer:
     """The greedy answer, with the logprobs that SGLang's client does not keep."""
-    body = _greedy(messages, OUTPUT_TOKENS) | {"ignore_eos": True}
+    body = _greedy(server, messages, OUTPUT_TOKENS) | {"ignore_eos": True}
     reply = server.post("/v1/chat/completions", body, timeout=_LONGEST_WAIT)
     if not reply.ok:
         raise _refusal(reply.text)
@@ -262,7 +272,7 @@ def logprobs(server: Server, messages: Messages) -> Answer:
 
 async def streamed(server: Server, messages: Messages, tokens: int = OUTPUT_TOKENS) -> Streamed:
     """One request that is both timed and compared, for media that is too costly to send twice."""
-    body = _greedy(messages, tokens) | {"stream": True, "stream_options": {"include_usage": True}}
+    body = _greedy(server, messages, tokens) | {"stream": True, "stream_options": {"include_usage": True}}
     data = aiohttp.JsonPayload(body)  # which serialises it before the clock starts
     ttft, prompt_tokens, text, answer = 0.0, 0, "", []
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_LONGEST_WAIT)) as session:

@@ -44,13 +44,13 @@ def _compare_running(
     from sglang_vl_fastpath.commands.bench.serve import Comparison
 
     running = {
-        side: RunningServer(vars(args)[f"{side}_url"], not args.keep_caches) for side in ("first", "second")
+        side: RunningServer(vars(args)[f"{side}_url"], args.keep_caches) for side in ("first", "second")
     }
     results.notes += [f"The {side} server: {server.note}" for side, server in running.items()]
     results.notes.append("The hardware and the packages at the top are those of the client.")
     if args.keep_caches:
         results.notes.append(
-            "The caches were never flushed, so your own requests met what their warm-up had left."
+            "The rounds were warm: your own requests met what their warm-up had left in the caches."
         )
     compared = [sides.Side(side, setting="") for side in running]
     name = running["first"].model

@@ -18,7 +18,7 @@ from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, join_clips, mp4_clip, picture
 
 # These cases send the same media in every round, and compare values and hashes with stock's.
-_UNCACHED = "on,-fixes,-media_cache,-byte_pixels"
+_UNCACHED = "on,-fixes,-media_cache,-byte_pixels,-chat_prefix"
 
 
 def _pixels_patch(family: str) -> str:

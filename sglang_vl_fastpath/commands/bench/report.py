@@ -10,7 +10,7 @@ from tabulate import tabulate
 from sglang_vl_fastpath.commands.bench.results import CONFIDENCE, Ratio, Results, Row
 
 # The rows that answer the question, by how their metric's name starts
-_LEADING = ("time", "TTFT median", "tower passes", "text TTFT P99", "longest wait")
+_LEADING = ("time", "TTFT median", "tower passes", "prefilled tokens", "text TTFT P99", "longest wait")
 _IN_WORDS = {
     "text_beside_video": "A 60-second video beside text clients",
     "same_video": "A new question on a known video",

@@ -1,5 +1,6 @@
 """A side whose server is up already. All that is known of it comes over HTTP."""
 
+import uuid
 from collections import Counter
 
 from sglang_vl_fastpath.catalog import PATCHES
@@ -7,9 +8,11 @@ from sglang_vl_fastpath.commands.remote import Remote, RemoteError, ranks_of
 
 
 class RunningServer(Remote):
-    def __init__(self, url: str, may_flush: bool) -> None:
+    def __init__(self, url: str, keeps_caches: bool) -> None:
         super().__init__(url)
-        self.may_flush = may_flush
+        self._keeps_caches = keeps_caches
+        self.salt = ""  # that each request gets
+        self.forget()
         settings = self.settings()
         self.model = str(settings.get("served_model_name"))
         self._ranks = ranks_of(settings)
@@ -20,6 +23,11 @@ class RunningServer(Remote):
         except RemoteError as lack:
             self.note = f"Tower passes and fixes are not seen at {str(lack).partition('. ')[0]}."
             self._has_figures = False
+
+    def forget(self) -> None:
+        """It is not ours to flush. Under a new salt, its caches have nothing for us and lose nothing."""
+        if not self._keeps_caches:
+            self.salt = uuid.uuid4().hex
 
     def passes(self) -> float | None:
         """So far, of all its clients."""

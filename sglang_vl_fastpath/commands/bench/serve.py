@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 
 from sglang_vl_fastpath.commands.bench import agreement, client, memory
-from sglang_vl_fastpath.commands.bench.corrected import Corrected
 from sglang_vl_fastpath.commands.bench.results import Results, Row
 from sglang_vl_fastpath.commands.bench.running import RunningServer
 from sglang_vl_fastpath.commands.bench.sides import Side
@@ -120,9 +119,8 @@ class Comparison:
             requests = dict(workload.files) or {
                 f"turn {n}": one for n, one in enumerate(workload.requests(-1), 1)
             }
-        corrected = Corrected(server)
         client.start_round(server, workload, -1, self.concurrency)
-        corrected.after(workload.earlier_turns(-1))
+        so_far = server.fixes()
         start, answers, fixes = time.perf_counter(), {}, {}
         for name, messages in requests.items():
             try:
@@ -132,7 +130,8 @@ class Comparison:
                     raise server.error(f"{side} refused {name or 'a request'} ({refusal})") from None
                 del workload.files[name]
                 self._note(f"Skipped {name}: {side} refused it ({refusal}).")
-            fixes[name] = corrected.after([messages])
+            before, so_far = so_far, server.fixes()
+            fixes[name] = set(so_far - before)
         if workload.with_text_clients or workload.name == "long_video":
             self._window = self._window or time.perf_counter() - start
         client.flush_caches(server)

@@ -20,6 +20,7 @@ GENERATED = (
     "steady_images",
     "small_images",
     "agent_window",
+    "mixed_chat",
 )  # a name's place seeds its media
 TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
@@ -37,6 +38,7 @@ EVERYDAY_SIZES = [
     (876, 1240),
 ]
 _WINDOW, _WINDOW_STEPS = 3, 6  # an agent's screenshots: those that it keeps, and all
+_MIXED_CHAT = ("video", "image", "video", "image")
 _QUESTIONS = ("Describe this.", "What comes first?", "Which colours are there?", "How does it end?")
 
 
@@ -50,12 +52,6 @@ class Recorded(Messages):
 
 def fields_of(messages: Messages) -> dict[str, Any]:
     return messages.fields if isinstance(messages, Recorded) else {}
-
-
-def media_of(messages: Messages) -> list[str]:
-    """A text that tells each of its images and videos from any other."""
-    parts = (part for one in messages if isinstance(one.get("content"), list) for part in one["content"])
-    return [str(part[name]) for part in parts for name in ("image_url", "video_url") if name in part]
 
 
 @dataclass
@@ -154,11 +150,27 @@ def _window_turns(seed: int) -> list[Messages]:
     return [[*chain(*steps[max(end - _WINDOW, 0) : end])][:-1] for end in range(1, _WINDOW_STEPS + 1)]
 
 
-def _agent_window(name: str, seed: int, concurrency: int) -> Workload:
+def _mixed_turns(seed: int) -> list[Messages]:
+    """Each turn adds an image or a video to all that came before."""
+    history, turns = [], []
+    for step, kind in enumerate(_MIXED_CHAT):
+        own = len(_MIXED_CHAT) * seed + step
+        history += chat(
+            _QUESTIONS[step], _image(1280, 720, own) if kind == "image" else _video(640, 360, 4, own)
+        )
+        turns.append(history.copy())
+        history.append({"role": "assistant", "content": "I see."})
+    return turns
+
+
+def _sequence(name: str, seed: int, concurrency: int) -> Workload:
+    """The chats take turns."""
+    turns = _window_turns if name == "agent_window" else _mixed_turns
+
     @functools.cache
     def requests(round_number: int) -> list[Messages]:
         first = _first_seed(name, seed, round_number, concurrency)
-        return [*chain(*zip(*map(_window_turns, range(first, first + concurrency))))]
+        return [*chain(*zip(*map(turns, range(first, first + concurrency))))]
 
     return Workload(name, requests, is_a_sequence=True)
 
@@ -182,8 +194,8 @@ def _steady(name: str, seed: int, concurrency: int, rate: float) -> Workload:
 def generated(name: str, seed: int, concurrency: int, scale: int = 1, rate: float = 1) -> Workload:
     if name == "steady_images":
         return _steady(name, seed, concurrency, rate)
-    if name == "agent_window":
-        return _agent_window(name, seed, concurrency)
+    if name in ("agent_window", "mixed_chat"):
+        return _sequence(name, seed, concurrency)
     if name in REPEATED:
         return _repeated(name, seed, concurrency, scale)
     count = {

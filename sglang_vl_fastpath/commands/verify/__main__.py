@@ -4,6 +4,7 @@ Exits with 1 on a mismatch, and with 2 if nothing could be checked.
 """
 
 import logging
+import os
 import sys
 import traceback
 import warnings
@@ -20,6 +21,8 @@ from sglang_vl_fastpath.commands.verify.patched import Patched
 from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
+
+_POOL_MB = "64"
 
 
 def _run(check: Callable[[Patched], None], patched: Patched) -> tuple[set[str], str | None]:
@@ -42,6 +45,8 @@ def main(setting: str, flags: Sequence[str] = ()) -> int:
     warnings.simplefilter("ignore")
     logging.getLogger("sglang").setLevel(logging.ERROR)
     logger.handlers[0].setLevel(logging.ERROR)
+    # Each processor builds a pool for `cuda_ipc`, and a live server may have most of the card.
+    os.environ["SGLANG_MM_FEATURE_CACHE_MB"] = _POOL_MB
     parts.prepare_imports()
     model, engine = checkpoint.resolve(flags).model if flags else None, sglang_vl_fastpath._engine
     with parts.setting(setting):
@@ -61,6 +66,7 @@ def main(setting: str, flags: Sequence[str] = ()) -> int:
     for name, check in checks.items() if applying else ():
         print(f"checking {name}", file=sys.stderr, flush=True)
         used, failure = _run(check, patched := Patched(setting))
+        parts.release_the_card()
         reasons |= patched.reasons
         for patch in used & applying:
             if failure or patch not in outcomes:

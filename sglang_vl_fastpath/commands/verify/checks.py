@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.commands.verify import tower_checks
+from sglang_vl_fastpath.commands.verify import scheduler_checks, tower_checks
 from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
 from sglang_vl_fastpath.common.families import tower_of
 from sglang_vl_fastpath.common.model import Model
@@ -241,6 +241,9 @@ _GENERAL: dict[str, tuple[str, Callable[[Patched], None]]] = {
     "bad input to glm4v": ("glm_checks", partial(bad_input, "glm4v")),
     "a disconnect from qwen3_vl": ("qwen_media", partial(disconnect, "qwen3_vl")),
     "a disconnect from glm4v": ("glm_media", partial(disconnect, "glm4v")),
+    "a chat's prefix": ("chat_prefix", scheduler_checks.chat_prefix),
+    "kept embeddings": ("embedding_cache", scheduler_checks.kept_embeddings),
+    "a mixed batch": ("mixed_batches", scheduler_checks.mixed_batches),
     "decode positions": ("decode_mrope", decode_positions),
     "padding": ("pad_tokens", padding),
     "the warm-up": ("warm_up", warm_up),

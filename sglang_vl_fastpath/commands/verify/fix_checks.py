@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
+from sglang_vl_fastpath.commands.verify.scheduler_checks import fresh_embeddings
 from sglang_vl_fastpath.commands.verify.tower_checks import aligned_corners, rotary_angles
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
@@ -140,10 +141,10 @@ def frame_lists(fixed: Fixed) -> None:
 
 
 def frame_order(fixed: Fixed) -> None:
-    """The two files hold the same stream, which has B-frames."""
+    """The two files hold the same stream, which has B-frames. GLM decodes both on the CPU, on any host."""
     in_avi, in_mp4 = (resources.files(__package__).joinpath(name).read_bytes() for name in _ONE_STREAM)
-    stock = _stock("qwen2_vl", [], [in_mp4])
-    with fixed("qwen2_vl") as processor:
+    stock = _stock("glm4v", [], [in_mp4])
+    with fixed("glm4v") as processor:
         assert_identical(processor.prepared(videos=[in_avi]), stock)
 
 
@@ -208,4 +209,4 @@ FIX_CHECKS: dict[str, Callable[[Patched], None]] = {
         *(frame_order, frame_times, single_frame, glm_server_limits),
         *(qwen2_video_frames, own_ids, trimmed_videos),
     )
-} | {f"the fix {check.__name__}": check for check in (rotary_angles, aligned_corners)}
+} | {f"the fix {check.__name__}": check for check in (rotary_angles, aligned_corners, fresh_embeddings)}

@@ -31,8 +31,9 @@ class Patched:
 
     @contextlib.contextmanager
     def __call__(self, *switches: str, fix: str | None = None) -> Iterator[None]:
-        """Every fix but `fix` is off, since a fix is meant to differ from stock."""
-        others = [f"-{patch.name}" for patch in PATCHES if patch.kind == "fix" and patch.name != fix]
+        """Of the patches that are meant to give other items than stock, only `fix` is on."""
+        differing = ["chat_prefix", *(patch.name for patch in PATCHES if patch.kind == "fix")]
+        others = [f"-{name}" for name in differing if name != fix]
         with parts.setting(",".join([self.setting, *switches, *others])):
             try:
                 yield

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import cachetools
 
-_PROVEN_SHARE = 0.8  # of the budget at most, so that new media has room in which to come again
+from sglang_vl_fastpath.common.cache_limits import PROVEN_SHARE
 
 
 class Files(NamedTuple):
@@ -33,6 +33,14 @@ class Entries:
     @property
     def size(self) -> int:
         return int(self._fresh.currsize + self._proven.currsize)
+
+    def all(self) -> list[tuple[str, Files]]:
+        """Unlike a look-up, this leaves their order as it is."""
+        return [
+            (one, cachetools.Cache.__getitem__(queue, one))
+            for queue in (self._fresh, self._proven)
+            for one in queue
+        ]
 
     def room(self, is_proven: bool) -> int:
         """The largest entry that may be added. One that has come only once does not push out the proven."""
@@ -61,5 +69,5 @@ class Entries:
 
     def _prove(self, segment: str, files: Files) -> None:
         self._proven[segment] = files
-        while self._proven.currsize > _PROVEN_SHARE * self._budget and len(self._proven) > 1:
+        while self._proven.currsize > PROVEN_SHARE * self._budget and len(self._proven) > 1:
             self._fresh.update([self._proven.popitem()])

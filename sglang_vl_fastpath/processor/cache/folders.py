@@ -14,17 +14,18 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from sglang_vl_fastpath.processor.shared_memory import SHM
+from sglang_vl_fastpath.processor import reaper
+from sglang_vl_fastpath.processor.reaper import SHM
 
 _PREFIX = "sglang_vl_fastpath-"
 
 
 class Folder:
-    """Named `<prefix><pid namespace>-<server's pid>-<worker's pid>-<random>`."""
+    """Named `<prefix><pid namespace>-<server's pid>-<worker's pid>-<reaper's tag><random>`."""
 
     def __init__(self, server: int) -> None:
         self._server = f"{_here()}{server}-"
-        draft = Path(tempfile.mkdtemp(prefix=f".{self._server}{os.getpid()}-", dir=SHM))
+        draft = Path(tempfile.mkdtemp(prefix=f".{self._server}{os.getpid()}-{reaper.tag()}", dir=SHM))
         lock = os.open(draft, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         self.path = draft.rename(draft.with_name(draft.name[1:]))  # a sweep sees it only once it is locked
@@ -36,7 +37,7 @@ class Folder:
 
 
 def sweep() -> None:
-    """Remove the folders that killed servers left behind."""
+    """Remove the folders of servers whose reaper was killed with them, as in a container."""
     for path in _owned(_PREFIX):
         with contextlib.suppress(OSError):  # its worker lives, or another sweep has taken it
             lock = os.open(path, os.O_RDONLY)

@@ -14,7 +14,7 @@ from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import upstream
 from sglang_vl_fastpath.processor.cache.lifetime import caches
 from sglang_vl_fastpath.processor.cache.store import segment_of
-from sglang_vl_fastpath.processor.shared_memory import SHM, link_segment
+from sglang_vl_fastpath.processor.shared_memory import SHM, link_segment, segment_name
 from sglang_vl_fastpath.processor.transport import describe
 
 
@@ -41,7 +41,7 @@ def wrap(
 def _linked(
     transport: upstream.Transport, file: Path, value: torch.Tensor, precomputed_hash: int | None
 ) -> object:
-    link_segment(name := transport.make_shm_name("mm"), file)
+    link_segment(name := segment_name(transport.make_shm_name), file)
     pointer = object.__new__(transport.ShmPointerMMData)
     describe(pointer, name, value, precomputed_hash)
     return pointer

@@ -36,6 +36,12 @@ class Snapshot:
         self.path = f"/proc/self/fd/{self._file.fileno()}"
 
     @classmethod
+    def of_bytes(cls, content: bytes) -> Self:
+        (snapshot := cls())._file.write(content)
+        snapshot._file.flush()
+        return snapshot
+
+    @classmethod
     def of(cls, source: Source) -> Self | None:
         """None if the file is no longer what was digested. Raises OSError."""
         if source.digest is None or source.path is None or (file := _open(source.path)) is None:

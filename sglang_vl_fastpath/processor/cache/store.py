@@ -11,6 +11,7 @@ import os
 import pickle
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ class Store:
 
     def __init__(self, budget: int, workers: int = 1) -> None:
         self.budget = budget // workers
-        self.evictions = 0
+        self.evictions = self._evictions_taken = 0
         self._workers = workers
         self._folder = Folder(os.getppid() if workers > 1 else os.getpid())
         self._lock = threading.Lock()
@@ -71,6 +72,7 @@ class Store:
                         segment, shape, dtype, note = pickle.load(file)
                         read[inode] = _map(folder / segment, shape, dtype), note
                         segments.append(segment)
+                        os.utime(folder / segment)  # its last use, by whichever worker
                         if folder != self._folder.path:
                             os.utime(file.fileno(), ns=(_HIT, _HIT))
                     found[name] = read[inode]
@@ -114,6 +116,30 @@ class Store:
             self._evict_until_free(size)
             if _free() < size and self._workers > 1:
                 self.clear()
+
+    def expire(self, lifetime: float) -> float:
+        """Remove what nobody has used for so many seconds. Returns those until the next entry is due."""
+        with self._lock:
+            entries = self._entries.all()
+        left = [lifetime]
+        for segment, files in entries:
+            with contextlib.suppress(FileNotFoundError):  # it is still being written, or has just gone
+                if (due := files.paths[0].stat().st_mtime + lifetime - time.time()) > 0:
+                    left.append(due)
+                    continue
+                with self._lock:
+                    self._entries.forget(segment)
+                _unlink(files.paths[::-1])
+        return min(left)
+
+    def take_evictions(self) -> int:
+        """How many there have been since this was last asked."""
+        with self._lock:
+            count, self._evictions_taken = self.evictions - self._evictions_taken, self.evictions
+        return count
+
+    def fits_the_budget(self, size: int, is_proven: bool) -> bool:
+        return _in_pages(size) + mmap.PAGESIZE <= self._entries.room(is_proven)
 
     def clear(self) -> None:
         for folder in self._folders():

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sglang_vl_fastpath.common.bytes_in_items import table_of
+from sglang_vl_fastpath.common.item_marks import table_of
 from sglang_vl_fastpath.processor import upstream
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.qwen import Qwen25

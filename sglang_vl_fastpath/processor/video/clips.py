@@ -4,12 +4,13 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_vl_fastpath.patcher.applied import is_counting
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.processor import reading, upstream
 from sglang_vl_fastpath.processor.cache.sources import Snapshot, Source
 from sglang_vl_fastpath.processor.job import Job, Wanted
 from sglang_vl_fastpath.processor.plan import Probe
-from sglang_vl_fastpath.processor.video import in_order
+from sglang_vl_fastpath.processor.video import in_order, where
 
 _TOLERANCE = 0.05  # seconds: half a step of the finest stamp. Containers round a steady rate by less
 _NEED_PACKETS = ("frame_order", "trimmed_videos", "frame_times")
@@ -67,6 +68,10 @@ def open_file(job: Job, one: Wanted, source: Source) -> Clip:
 
 
 def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
+    if isinstance(source, bytes) and not is_torchcodec():  # for decord, SGLang would write a named file
+        clip = _opened(job, one, (snapshot := Snapshot.of_bytes(source)).path)
+        clip.snapshot = snapshot
+        return clip
     device = "cuda" if job.placement.decodes_video_on_the_card else "cpu"
     try:
         reader = load(upstream.Decoding).VideoDecoderWrapper(source, device=device)
@@ -86,6 +91,8 @@ def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
     else:
         for name in _NEED_PACKETS:
             job.switches.step_aside(name, "it needs torchcodec with a Demuxer, as in 0.17")
+    if is_counting():
+        where.note(reader._decoder, clip.is_on_the_card)
     return clip
 
 

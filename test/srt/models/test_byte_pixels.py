@@ -20,7 +20,7 @@ from support.faults import process, serving
 from support.prefill import fresh, prepared
 
 BYTES = "off,+byte_pixels,+qwen_pixels,+glm_pixels"
-AS_STOCK = "on,-fixes"
+AS_STOCK = "on,-fixes,-chat_prefix"
 IMAGE = encode_image(picture(320, 240))
 
 

@@ -19,6 +19,7 @@ from support import TestCase, outcome
 from support.faults import clip_that_changes_resolution, numbered_clip, serving
 from support.work import counting_work
 
+UNKNOWN = "unknown"
 IMAGES = [data_url(encode_image(picture(320, 240, seed))) for seed in range(3)]
 CLIPS = [data_url(gif_clip(112, 84, frames), "video/gif") for frames in (12, 7)]
 
@@ -29,13 +30,20 @@ def encoder(family, setting):
     parts.start_ranks()
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.disaggregation.encoder import preprocessor, server  # noqa: F401
+    from sglang.srt.disaggregation.encoder.receiver import MMReceiverBase
+    from sglang.srt.managers.io_struct import GenerateReqInput
 
     with parts.setting(setting):
         arguments = parts.publish(family, encoder_only=True)
         config = preprocessor.EncoderMediaProcessorConfig()
         own = preprocessor.EncoderPreprocessor(arguments, ModelConfig.from_server_args(arguments), config)
 
-        def prepare(kind, items):
+        def prepare(kind, items, salt=None):
+            """The items go through a language server's own code, unless it is one without the package."""
+            if salt != UNKNOWN:
+                request = GenerateReqInput(text="", cache_salt=salt, **{f"{kind}_data": items})
+                entries = MMReceiverBase._extract_url_data(SimpleNamespace(), request)
+                items = [{key: one for key, one in entry.items() if key != "modality"} for entry in entries]
             return dict(
                 asyncio.run(own.process_mm_items(items, preprocessor.Modality[kind.upper()])).mm_inputs
             )
@@ -126,6 +134,15 @@ class TestEncoder(TestCase):
             self.assertTrue(isinstance(stock, type) or not agrees(stock))
         with encoder(family, "on") as prepare:
             self.assertEqual([agrees(prepare(kind, [item])) for _ in range(2)], [True, True])
+
+    def test_salts_stay_apart_and_an_unknown_one_gets_no_cache(self):
+        with encoder("qwen3_vl", "on") as prepare:
+            decodes = []
+            for salt in ("a", "b", "a", None, None, UNKNOWN, UNKNOWN):
+                with counting_work() as work:
+                    prepare("image", IMAGES[:1], salt)
+                decodes.append(work["images decoded"])
+        self.assertEqual(decodes, [1, 1, 0, 1, 0, 1, 1])
 
     def test_a_language_server_passes_on_a_requests_own_options(self):
         parts.start_ranks()

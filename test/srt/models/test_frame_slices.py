@@ -128,6 +128,24 @@ class TestSlices(SlicesTestCase):
         self.assertEqual(sum(calls), len(positions(sent)))
 
     @parameterized.expand(SLICED)
+    def test_a_video_is_found_behind_one_that_the_prefix_cache_has(self, family):
+        expected, sent = whole(family, "two sizes"), [request(family, "two sizes") for _ in range(4)]
+        start = sent[0][1].mm_items[0].offsets[-1][1] + 1
+        with scheduler(family, SLICES, EVERYTHING) as calls:
+            for one in sent[:3]:
+                self.assert_same(embed(family, (*one, start, len(one[0]))), expected[start:])
+            self.assert_same(embed(family, (*sent[3], 0, len(sent[3][0]))), expected)
+        self.assertEqual(sum(calls), len(positions(sent[0])))
+
+    @parameterized.expand(product(SLICED, (16, 50)))
+    def test_four_questions_at_once_take_one_pass(self, family, size):
+        expected, sent = whole(family, "long"), [request(family, "long") for _ in range(4)]
+        with scheduler(family, SLICES, EVERYTHING) as calls:
+            rows = [embed(family, *batch) for batch in batches(sent, size)]
+        self.assert_same(torch.cat(rows), torch.cat([expected] * 4))
+        self.assertEqual(sum(calls), len(positions(sent[0])))
+
+    @parameterized.expand(SLICED)
     def test_without_chunks_the_budget_holds(self, family):
         expected = torch.cat([whole(family, name) for name in ("long", "two sizes")])
         sent = [request(family, name) for name in ("long", "two sizes")]

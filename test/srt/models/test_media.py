@@ -24,7 +24,7 @@ from support import TestCase, outcome
 from support.calls import TorchCalls
 
 # Some settings below make patches that the tower cannot take. The checks would refuse those unseen.
-UNCHECKED = "on,-fixes,-qwen_checks,-glm_checks"
+UNCHECKED = "on,-fixes,-chat_prefix,-qwen_checks,-glm_checks"
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def odd_clips():
 
 
 class TestMedia(TestCase):
-    def compare(self, family, requests, setting="on,-fixes", cached_too=False, **options):
+    def compare(self, family, requests, setting="on,-fixes,-chat_prefix", cached_too=False, **options):
         """Stock's outcomes for (images, videos) requests, after checking ours; and each patch's calls."""
         outcomes = {}
         as_floats = [f"{setting},-byte_pixels,-media_cache"] * cached_too
@@ -227,7 +227,9 @@ class TestMedia(TestCase):
     def test_each_patch_alone(self, family):
         prefix = "glm" if family == "glm4v" else "qwen"
         for name in ("media", "video_stream", "pixels"):
-            _, calls = self.compare(family, [([], [clips()["plain"]])], f"on,-fixes,-{prefix}_{name}")
+            _, calls = self.compare(
+                family, [([], [clips()["plain"]])], f"on,-fixes,-chat_prefix,-{prefix}_{name}"
+            )
             self.assertNotIn(name, calls)
 
     def test_cached_images_and_one_worker(self):

@@ -140,7 +140,10 @@ class TestResults(CacheTestCase):
                 file.write_bytes(version)
                 results.append(processor.prepared(**{f"{kind}s": [url]}))
             file.unlink()
-            return [*results, outcome(processor.prepared, **{f"{kind}s": [str(file)]})]
+            self.assertRaises(
+                ValueError if processor.cache else Exception, processor.prepared, **{f"{kind}s": [str(file)]}
+            )
+            return results
 
         self.assertEqual(self.compare(family, scenario, **self.local_files())[0], 2)
 
@@ -312,7 +315,7 @@ class TestResults(CacheTestCase):
             try:
                 processor.prepared(*call, **fields)
             except Exception as error:
-                return type(error), "hash mismatch" in str(error)
+                return isinstance(error, ValueError), "hash mismatch" in str(error)
 
         def scenario(processor):
             processor.prepared(IMAGES[:1])
@@ -496,7 +499,7 @@ class TestConcurrency(CacheTestCase):
             first = asyncio.create_task(request(processor, videos=[video]))
             await asyncio.to_thread(reached.wait, 60)
             others = [asyncio.create_task(request(processor, videos=[video])) for _ in range(7)]
-            while sum(processor.cache._sightings.values()) < 8:
+            while next(iter(processor.cache.in_flight.values())).followers < 7:
                 await asyncio.sleep(0.01)
             if first_leaves:
                 first.cancel()

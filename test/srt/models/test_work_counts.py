@@ -1,12 +1,9 @@
-"""The count of repeated encoding, and the advice that follows from it, against SGLang's own cache."""
+"""The counts of saved and repeated work, and the advice that follows from them."""
 
-import inspect
-import random
-import re
+import os
 from collections import Counter
 from unittest import mock
 
-import torch
 from parameterized import parameterized
 
 from sglang_vl_fastpath.commands import savings
@@ -17,8 +14,6 @@ from sglang_vl_fastpath.scheduler import figures
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 from support import TestCase, needs_sglang
 from support.faults import serving
-
-ROW = 32768  # bytes, as in Qwen3-VL-8B
 
 
 class Counting(TestCase):
@@ -32,67 +27,23 @@ class Counting(TestCase):
         self.enterContext(mock.patch.object(Metric, "add", add))
 
 
-@needs_sglang
 class TestEncoding(Counting):
-    def serve(self, traffic, megabytes):
-        """The items that miss SGLang's embedding cache of that size, and the advice after them."""
-        from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult, MultiModalStaticCache
-
-        cache, history, misses = MultiModalStaticCache(megabytes << 20), encoding.History(4, ROW), 0
-        self.counts.clear()
-        for key, rows in traffic:
-            if cache.get_single(key) is None:
-                misses += 1
-                history.note("image", key, rows, 4 * rows)
-                cache.set(
-                    key, EmbeddingResult(embedding=torch.empty(rows, ROW, dtype=torch.uint8, device="meta"))
-                )
-        lines = [f"embedding_cache_bytes {megabytes << 20}"]
-        lines += [
-            f"{name}_total {self.counts[name, 'image']}"
-            for name in ("patches_encoded", "patches_encoded_again")
-        ]
-        for size in figures.CACHE_SIZES_MB:
-            lines.append(
-                f'patches_reachable_total{{cache_mb="{size}"}} {self.counts["patches_reachable", str(size)]}'
-            )
-        scraped = Figures("".join(f"sglang_vl_fastpath_{line}\n" for line in lines))
-        return misses, list(savings._embedding_cache(scraped, {"mm_feature_transport": "cuda_ipc"}))
-
-    @parameterized.expand([(1, 0), (8, 0), (8, 100), (20, 100)])
-    def test_the_advised_size_spares_the_repeats_and_a_quarter_of_it_does_not(self, agents, present):
-        rng = random.Random(0)
-        rows = {(agent, shot): rng.randint(700, 1100) for agent in range(agents) for shot in range(12)}
-        windows = (
-            (agent, range(max(step - 2, 0), step + 1)) for step in range(12) for agent in range(agents)
-        )
-        traffic = [((agent, shot), rows[agent, shot]) for agent, shots in windows for shot in shots]
-        misses, [change] = self.serve(traffic, present)
-        size = int(re.fullmatch(r"SGLANG_VLM_CACHE_SIZE_MB=(\d+) .* cuda_ipc", change.setting)[1])
-        self.assertEqual((misses, self.serve(traffic, size)), (len(traffic), (len(rows), [])))
-        self.assertGreater(self.serve(traffic, size // 4)[0], len(rows))
-
     def test_a_videos_slices_are_one_pass(self):
-        history = encoding.History(4, ROW)
+        history = encoding.History(4)
         for again in (0, 4000):
             for patches in (1600, 1600, 800):
                 history.note("video", "key", 1000, patches)
             self.assertEqual(self.counts["patches_encoded_again", "video"], again)
         self.assertAlmostEqual(self.counts["tower_passes", "video"], 2)
-        self.assertEqual(self.counts["patches_reachable", "32"], 4000)
 
-    def test_sglang_never_reads_its_host_tier(self):
-        """The advice says so. Once a release does read it, work out a size for it."""
-        from sglang.srt.managers import mm_schedule
-        from sglang.srt.mem_cache import multimodal_cache
 
-        uses = re.findall(
-            r"host_tier\.(\w+)", inspect.getsource(multimodal_cache) + inspect.getsource(mm_schedule)
-        )
-        self.assertLessEqual(set(uses), {"spill", "py"})
+def missed(cause, count=50):
+    return {f'cache_misses_by_cause_total{{cause="{cause}"}}': count}
 
 
 class TestAdvice(TestCase):
+    """`test/servers/test_savings.py` follows each piece on a server."""
+
     USUAL = {
         'info{mode="on",role="http"}': 1,
         'patch_applied{patch="media_cache"}': 1,
@@ -101,33 +52,22 @@ class TestAdvice(TestCase):
             for name in ("prepare", "saved")
             for kind in figures.KINDS
         },
-        **{f'patches_reachable_total{{cache_mb="{size}"}}': 0 for size in figures.CACHE_SIZES_MB},
         'patches_encoded_total{kind="image"}': 8000,
         'patches_encoded_again_total{kind="image"}': 0,
         "cache_misses_total": 100,
-        "cache_budget_bytes": 1 << 30,
-    }.items()
-    FAR = {
-        'patches_encoded_again_total{kind="image"}': 7200,
-        'patches_reachable_total{cache_mb="8192"}': 7200,
+        "cache_budget_bytes": 1000 << 20,
     }.items()
 
     @parameterized.expand(
         [
-            ({}, {"tp_size": 8}, "0 of its 1,000 patches(?s:.*)No setting would save"),
-            ({"cache_misses_total": 1}, {}, "Too little media"),
+            ({}, {"tp_size": 8}, "0 of its 1,000 patches(?s:.*)nothing to advise:"),
+            ({"cache_misses_total": 1}, {}, "too little media"),
             ({}, {"language_only": True}, "Encoder servers"),
-            ({'patch_applied{patch="media_cache"}': None}, {}, "Try the media cache"),
-            ({"cache_repeated_misses_total": 99}, {}, "CACHE_MB=2048\n.*had no room"),
-            ({"cache_repeated_misses_total": 50}, {"mm_feature_transport": "cuda_ipc"}, "No setting"),
-            ({"cache_evictions_total": 9000}, {}, "Leave SGLANG_VL_FASTPATH_CACHE_MB"),
-            (FAR, {}, "CACHE_SIZE_MB=8192 "),
-            (FAR, {"rl_on_policy_target": "fsdp"}, "No setting"),
-            (
-                FAR,
-                {"mm_feature_transport": "cuda_ipc", "max_running_requests": 512},
-                "CACHE_MB=3072 --mm-feature",
-            ),
+            ({'patch_applied{patch="media_cache"}': None}, {}, "cache is off(?s:.*)nothing to advise"),
+            (missed("no_room") | {"cache_lost_bytes": 400 << 20}, {}, "no room(?s:.*)CACHE_MB=1500\n"),
+            (missed("evicted", 1) | {"cache_lost_bytes": 1 << 20}, {}, "nothing to advise"),
+            (missed("not_kept"), {}, "first sight(?s:.*)nothing to advise"),
+            ({"cache_evictions_total": 9000}, {}, "nothing to advise"),
         ]
     )
     def test_what_it_says(self, changes, settings, expected):
@@ -155,6 +95,23 @@ class TestPreparing(Counting):
                     (self.counts["prepare_seconds", kind], self.counts["fast_calls", "media_cache"]),
                     (cost, 1),
                 )
+
+    def test_a_miss_is_counted_by_its_cause_and_a_broken_file_by_none(self):
+        small, large = (
+            [encode_image(picture(400, 400, seed)) for seed in range(3)],
+            encode_image(picture(900, 900)),
+        )
+        with (
+            mock.patch.dict(os.environ, SGLANG_VL_FASTPATH_CACHE_MB="1"),
+            serving("qwen3_vl", "on") as processor,
+        ):
+            for image in (small[0][:3000],) * 3:
+                self.assertRaises(ValueError, processor.prepared, [image])
+            self.assertFalse([key for key in +self.counts if key[0].startswith("cache_")])
+            for image in (*small, small[0], large, large):
+                processor.prepared([image])
+        causes = {key[1]: n for key, n in self.counts.items() if key[0] == "cache_misses_by_cause"}
+        self.assertEqual(causes, {"new": 4, "evicted": 1, "no_room": 1})
 
     def test_without_the_cache_the_time_is_counted_too(self):
         with serving("qwen3_vl", "on,-media_cache") as processor:

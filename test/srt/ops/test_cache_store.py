@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 from parameterized import parameterized
 
-from sglang_vl_fastpath.processor import memory
-from sglang_vl_fastpath.processor.cache import budget, folders
+from sglang_vl_fastpath.common import cache_limits, memory
+from sglang_vl_fastpath.processor.cache import folders
 from sglang_vl_fastpath.processor.cache import store as store_module
 from sglang_vl_fastpath.processor.cache.sources import identify
 from sglang_vl_fastpath.processor.cache.store import Store, segment_of
@@ -87,6 +87,14 @@ class TestStore(TestCase):
             store.clear()
         self.assertTrue(0 < bytes_in(store._folder.path) <= store.size)
 
+    def test_an_entry_expires_after_its_last_use_by_any_worker(self):
+        first, second = (self.store(8 * MIB, 2) for _ in range(2))
+        for name in ("a", "bb"):
+            os.utime(segment_of(put(first, name)), (0, 0))
+        second.get(["bb"])
+        self.assertAlmostEqual(first.expire(1000), 1000, delta=60)
+        self.assertEqual((list(first.get(["a", "bb"])), first.size), (["bb"], bytes_in(first._folder.path)))
+
     def test_what_is_above_the_budget_evicts_nothing(self):
         store = self.store(2 * MIB)
         put(store, "a")
@@ -143,8 +151,8 @@ class TestStore(TestCase):
         [(1 << 40, 1 << 40, 4 << 30), (64 * MIB, 1 << 40, 16 * MIB), (1 << 40, 10 << 30, 1 << 30)]
     )
     def test_the_default_budget(self, shared_memory, limit, expected):
-        with mock.patch.dict(os.environ, {budget.VARIABLE: ""}):
-            self.assertEqual(budget.budget(shared_memory, limit), expected)
+        with mock.patch.dict(os.environ, {cache_limits.MEDIA: ""}):
+            self.assertEqual(cache_limits.media_budget(shared_memory, limit), expected)
 
 
 class TestRemoval(TestCase):

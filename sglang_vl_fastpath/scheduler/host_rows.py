@@ -1,0 +1,138 @@
+"""A tower's output in host memory, within a budget. The scheduler's thread never waits for a copy to it."""
+
+import functools
+import queue
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import cachetools
+import torch
+
+from sglang_vl_fastpath.scheduler import features
+from sglang_vl_fastpath.scheduler.figures import EMBEDDING_BUDGET, EMBEDDING_BYTES
+
+_MOST_IN_TRANSIT = 256 << 20  # of pinned memory, which torch never gives back
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30  # seconds between two looks for what has expired
+
+
+@dataclass
+class Piece:
+    """Consecutive rows of one item. They are pinned, or still the tower's own, until they have settled."""
+
+    first: int
+    rows: torch.Tensor
+    copied: torch.cuda.Event | None = None
+
+
+Run = tuple[int, int, Piece | None]  # the first row, the row after the last, and the piece that has them
+
+
+class HostRows:
+    """An item goes as a whole, when it is the least recently used or has had no use in `lifetime`."""
+
+    def __init__(self, budget: int, lifetime: float) -> None:
+        self.budget, self._lifetime = budget, lifetime
+        self._items: cachetools.TTLCache[Hashable, tuple[Piece, ...]] = cachetools.TTLCache(
+            budget, lifetime, getsizeof=lambda pieces: sum(piece.rows.nbytes for piece in pieces)
+        )
+        self._lock, self._in_transit = threading.Lock(), 0
+        self.unsettled: queue.Queue[Piece] = queue.Queue()
+        threading.Thread(target=self._settle, name="fastpath-embeddings", daemon=True).start()
+        self.report()
+
+    @property
+    def size(self) -> int:
+        with self._lock:
+            return int(self._items.currsize)  # which first drops what has expired
+
+    @property
+    def is_busy(self) -> bool:
+        return self._in_transit > _MOST_IN_TRANSIT
+
+    def find(self, key: Hashable, first: int, stop: int) -> list[Run] | None:
+        with self._lock:
+            if pieces := self._items.get(key, ()):
+                self._items[key] = pieces  # its lifetime starts again
+        runs = list(_runs(pieces, first, stop))
+        return runs if all(piece for _, _, piece in runs) else None
+
+    def keep(self, key: Hashable, first: int, rows: torch.Tensor) -> None:
+        with self._lock:
+            pieces = self._items.get(key, ())
+        gaps = [(start, stop) for start, stop, piece in _runs(pieces, first, first + len(rows)) if not piece]
+        new = [_on_its_way(start, rows[start - first : stop - first]) for start, stop in gaps]
+        with self._lock:
+            self._items[key] = tuple(sorted([*pieces, *new], key=lambda piece: piece.first))
+            self._in_transit += sum(piece.rows.nbytes for piece in new)
+        for piece in new:
+            self.unsettled.put(piece)
+        self.report()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+        self.report()
+
+    def report(self) -> None:
+        EMBEDDING_BYTES.set(self.size)
+        EMBEDDING_BUDGET.set(self.budget)
+
+    def _settle(self) -> None:
+        pause = min(max(self._lifetime / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        while True:
+            try:
+                self._move_to_plain_memory(self.unsettled.get(timeout=pause))
+            except queue.Empty:
+                self.report()
+
+    def _move_to_plain_memory(self, piece: Piece) -> None:
+        if piece.copied:
+            piece.copied.synchronize()
+        rows = piece.rows
+        # In NumPy, since torch's copy would wake every OpenMP thread.
+        piece.rows = torch.from_numpy(rows.view(torch.uint8).numpy().copy()).view(rows.dtype)
+        with self._lock:
+            self._in_transit -= rows.nbytes
+        self.unsettled.task_done()
+
+
+def on_the_device(runs: Sequence[Run], device: torch.device) -> list[torch.Tensor]:
+    """On a CPU these are the kept rows themselves, which the caller must copy."""
+    found = []
+    for start, stop, piece in runs:
+        assert piece is not None
+        if piece.copied:
+            torch.cuda.current_stream(device).wait_event(piece.copied)
+        found.append(piece.rows[start - piece.first : stop - piece.first])
+    return features.uploaded(found, device)
+
+
+def _runs(pieces: Sequence[Piece], first: int, stop: int) -> Iterator[Run]:
+    for piece in pieces:
+        start, end = max(piece.first, first), min(piece.first + len(piece.rows), stop)
+        if start < end:
+            yield from [(first, start, None)] * (first < start)
+            yield start, end, piece
+            first = end
+    yield from [(first, stop, None)] * (first < stop)
+
+
+def _on_its_way(first: int, rows: torch.Tensor) -> Piece:
+    rows = rows.detach().contiguous()
+    if rows.is_cpu:
+        return Piece(first, rows)
+    side = _side_stream(rows.device)
+    side.wait_stream(torch.cuda.current_stream(rows.device))
+    with torch.cuda.stream(side):
+        pinned = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
+        pinned.copy_(rows, non_blocking=True)
+    rows.record_stream(side)  # or the language model could get this memory during the copy
+    copied = torch.cuda.Event(blocking=True)  # the thread that waits for it sleeps
+    copied.record(side)
+    return Piece(first, pinned, copied)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

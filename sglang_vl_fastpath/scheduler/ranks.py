@@ -1,0 +1,38 @@
+"""A call of the tower is a collective, so a rank that made fewer than the others would hang them."""
+
+from typing import Any
+
+import torch
+
+from sglang_vl_fastpath.patcher.applied import AppliedPatch
+from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.scheduler import upstream
+
+
+def on_all(answers: list[bool]) -> list[bool]:
+    """Those that are true on every rank that shares the tower. The ranks meet on the host, with no sync."""
+    parallel: Any = load(upstream.Context).get_parallel()
+    if parallel.attn_tp_size == 1:
+        return answers
+    votes = torch.tensor(answers, dtype=torch.int32, device="cpu")
+    torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, parallel.attn_tp_group.cpu_group)
+    return votes.bool().tolist()
+
+
+def may_engage(patch: AppliedPatch) -> bool:
+    """Whether every rank is known to have the patch."""
+    try:
+        doubt = _doubt(patch)
+    except AttributeError as error:  # SGLang makes its groups of settings at run time
+        doubt = f"SGLang's settings cannot be read ({error}). If every rank has it"
+    if doubt is None or patch.is_named:
+        return True
+    patch.warn(f"{doubt}, add +{patch.record.name} to the setting")
+    return False
+
+
+def _doubt(patch: AppliedPatch) -> str | None:
+    context = load(upstream.Context)
+    parallel, is_elastic = context.get_parallel(), context.get_exec().moe.elastic_ep_backend is not None
+    one_launcher = parallel.nnodes == 1 and not is_elastic and patch.is_inherited
+    return None if parallel.tp_size == 1 or one_launcher else "other ranks may lack it. If every rank has it"
