@@ -95,9 +95,7 @@ async def _prepare(kind: str, site: Site, self: Any, mm_items: object, *args: ob
         return await site.original(self, mm_items, *args)
     job.switches.count(["checks"])
     with diagnosis.naming_bad_media(job.switches):
-        prepared = await pipeline.prepare(
-            job, wanted, partial(_read, Reader(job.cache is not None)), Packing()
-        )
+        prepared = await pipeline.prepare(job, wanted, partial(_read, Reader(job)), Packing())
     figures.note_savings(None, prepared.savings)
     return await asyncio.to_thread(_result, self, job, prepared)
 

@@ -16,6 +16,7 @@ _TIMED = only(
     f"{QWEN3_VL}, {GLM.models}", lambda model: model.whole in ("Qwen3VLProcessor", *GLM.whole_processors)
 )
 _CHAT = "sglang.srt.entrypoints.openai.serving_chat"
+_RESPONSES = "sglang.srt.entrypoints.openai.serving_responses"
 # An encoder server never sees the prompt.
 _ROLES = dict.fromkeys(("image_tag", "expanded_ids", "own_ids", "dropped_media"), ("http",)) | {
     "fallback_positions": ("scheduler",)
@@ -135,6 +136,55 @@ FIX_PATCHES = (
         "stock repeats a single frame",
     ),
     _fix(
+        "short_videos",
+        GLM.models,
+        "Stock refuses a clip that is too short for its sampler to take a frame.",
+        "stock takes at least one time step",
+        ("glm_processor",),
+    ),
+    _fix(
+        "mirrored_videos",
+        ALL_MODELS,
+        "Stock only turns a video whose file asks for it to be mirrored.",
+        "torchcodec follows the whole display matrix",
+    ),
+    _fix(
+        "pixel_shape",
+        ALL_MODELS,
+        "Stock takes every pixel to be square, and so squashes a DVD or a fax.",
+        "stock sizes media by its displayed shape",
+    ),
+    _fix(
+        "upright_photos",
+        ALL_MODELS,
+        "Stock leaves a photo on its side if another tag is malformed. On Qwen, SGLang 0.5 always does.",
+        "stock reads the orientation alone",
+    ),
+    _fix(
+        "tiff_pages",
+        ALL_MODELS,
+        "Stock answers about the first picture in a TIFF, and leaves its other pages out.",
+        "stock serves or refuses a scan of several pages",
+    ),
+    _fix(
+        "loose_base64",
+        ALL_MODELS,
+        "Stock refuses base64 with line breaks or without padding, and a data URL whose type has a comma.",
+        "stock reads a data URL as a browser does",
+    ),
+    _fix(
+        "animated_webp",
+        ALL_MODELS,
+        "Stock refuses an animated WebP as a video, and takes a GIF.",
+        "the FFmpeg that SGLang uses decodes it",
+    ),
+    _fix(
+        "heic_photos",
+        ALL_MODELS,
+        "Stock refuses an iPhone's photo without naming its format, on SGLang 0.5 even beside pillow-heif.",
+        "Pillow reads HEIC",
+    ),
+    _fix(
         "glm_server_limits",
         GLM.models,
         "Stock fails on all media if `--mm-process-config` has `max_pixels` or its like.",
@@ -156,20 +206,32 @@ FIX_PATCHES = (
 )
 
 
-# No patch needs these, since some servers do without them. Each is on while a patch that it carries is.
-CARRIERS = (
-    Patch(
-        "chat_requests",
+def _route(name: str, module: str, function: str, adapter: str, *reads: str) -> Patch:
+    carried = ("request_options", "dropped_media")
+    return Patch(
+        name,
         "exact",
         ALL_MODELS,
-        why="SGLang's model of a chat message drops the options that it does not know.",
-        retire_when="request_options has gone",
-        module=_CHAT,
-        wraps={f"{_CHAT}:OpenAIServingChat._convert_to_internal_request": here("routes:convert")},
-        reads=protocols("Chat"),
-        needs=("request_options",),
-        carries=("request_options",),
+        why="SGLang's routes drop the options and the parts that they do not know.",
+        retire_when="request_options and dropped_media have gone",
+        module=module,
+        wraps={f"{module}:{function}": here(f"http_bodies:{adapter}")},
+        reads=protocols(*reads),
+        needs=carried,
+        uses=carried,
+        carries=carried,
         is_internal=True,
+    )
+
+
+# No patch needs these, since some servers do without them. Each is on while a patch that it carries is.
+CARRIERS = (
+    _route("chat_requests", _CHAT, "OpenAIServingChat._convert_to_internal_request", "chat", "Chat"),
+    _route(
+        "responses_requests", _RESPONSES, "OpenAIServingResponses._make_request", "responses", "Responses"
+    ),
+    _route(
+        "request_bodies", "sglang.srt.entrypoints.http_server", "ORJSONRequest.json", "parse", "Body", "Http"
     ),
     Patch(
         "encoder_pipeline",

@@ -71,8 +71,11 @@ class Glm46(Family):
         if not foreign or "glm_server_limits" not in rules.fixes:
             return limits, frozenset()
         if kind == "video":  # an image's are in its form
-            lowest = {key: min(one, getattr(limits, key) or math.inf) for key, one in foreign.items() if one}
-            limits = limits._replace(**lowest | {"min_pixels": limits.min_pixels or lowest.get("min_pixels")})
+            lowest: dict[str, Any] = {
+                key: min(one, getattr(limits, key) or math.inf) for key, one in foreign.items() if one
+            }
+            lowest["min_pixels"] = limits.min_pixels or lowest.get("min_pixels")
+            limits = limits._replace(**lowest)
         return limits, frozenset({"glm_server_limits"})
 
     def plan_video(self, rules: Rules, probe: Probe, limits: Limits, given: object) -> Plan:
@@ -84,10 +87,14 @@ class Glm46(Family):
             return Plan(form, probe.sides, None, numbers, tuple(one / rate for one in numbers))
         if not probe.rate or probe.rate <= 0:
             raise ValueError("The video does not say how many frames it has in a second.")
-        numbers = _numbers(rules, config, probe, limits)
+        numbers, fixes = _numbers(rules, config, probe, limits), probe.fixes
+        if not numbers and "short_videos" in rules.fixes:
+            numbers, fixes = _evenly(probe, STEP), fixes | {"short_videos"}
+        elif not numbers:
+            raise ValueError("The video is too short to sample, unless the server has +short_videos.")
         seconds = tuple(probe.times[one] if probe.times else one / probe.rate for one in numbers)
         size = _size(form, config.get(_CAP), probe.sides, len(numbers), limits)
-        return Plan(form, probe.sides, size and Resize(size), numbers, seconds, fixes=probe.fixes)
+        return Plan(form, probe.sides, size and Resize(size), numbers, seconds, fixes=fixes)
 
     def positions(
         self, owner: upstream.Processor, ids: torch.Tensor, items: object, data: Mapping[str, torch.Tensor]
@@ -145,8 +152,6 @@ def _sampled(form: Form, config: Config, probe: Probe) -> tuple[int, ...]:
             "max_frame_count": config.get("max_frames"),
         }
         numbers = stock.glm_sample_frame_indices(*clip, **limits)
-    if not numbers:
-        raise ValueError("Video frame sampling produced no frames")
     return tuple(numbers)
 
 

@@ -5,27 +5,31 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from torchvision.transforms.functional import resize, to_pil_image
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import backgrounds, png, upstream
+from sglang_vl_fastpath.processor import backgrounds, image_files, png, upstream
 from sglang_vl_fastpath.processor.form import Form, Sides
 from sglang_vl_fastpath.processor.job import Job
 from sglang_vl_fastpath.processor.limits import Limits
-from sglang_vl_fastpath.processor.plan import Plan, Resize
+from sglang_vl_fastpath.processor.plan import Plan, Resize, as_shown, is_uneven
+from sglang_vl_fastpath.processor.reading import UnusableImage
 
 Pixels = Image.Image | torch.Tensor
 
 _CHANNELS = (1, 3, 4)
 _DEPTHS = (10, 12, 16)  # that cameras and scanners store in a 16-bit file, which does not say which
 _MOST_RATIO = 200
+# EXIF's orientations: whether rows become columns, and which axes are then flipped
+_TURNS = {2: (0, [2]), 3: (0, [1, 2]), 4: (0, [1]), 5: (1, []), 6: (1, [2]), 7: (1, [1, 2]), 8: (1, [1])}
 
 
 class Picture(NamedTuple):
     pixels: Pixels
     fixes: frozenset[str] = frozenset()  # that acted on it
+    pixel_shape: float = 1  # its width over its height
 
     @property
     def sides(self) -> Sides:
@@ -39,25 +43,77 @@ def decode(job: Job, content: object) -> Picture:
     """`content` is a file's bytes, or an image that came decoded."""
     if isinstance(content, np.ndarray | torch.Tensor):
         return Picture(torch.as_tensor(content))
+    fixes: set[str] = set()
+    file = _opened(job, content, fixes)
+    header = image_files.header_of(file)
+    pixels = _loaded(job, file if "tiff_pages" in fixes else content)
+    if "upright_photos" in job.switches and (turn := _turn_left_undone(pixels, content, header)) > 1:
+        pixels = _upright(pixels, turn)
+        fixes.add("upright_photos")
+    if isinstance(pixels, Image.Image):
+        pixels = _as_rgb(job, pixels, fixes)
+    shape = header.pixel_shape ** (-1 if header.orientation > 4 else 1)
+    if "pixel_shape" in job.switches and is_uneven(shape):
+        return Picture(pixels, frozenset({*fixes, "pixel_shape"}), shape)
+    return Picture(pixels, frozenset(fixes))
+
+
+def _opened(job: Job, content: object, fixes: set[str]) -> Image.Image | None:
+    """For the fixes that read its header. It stands at its only page."""
+    if job.switches.fixes.isdisjoint(("upright_photos", "pixel_shape", "tiff_pages", "heic_photos")):
+        return None
+    file = image_files.opened(content)
+    if file is None and image_files.is_heif(content) and job.switches.runs("heic_photos"):
+        image_files.teach_pillow_heif()
+    if file and file is not content and file.format == "TIFF" and "tiff_pages" in job.switches:
+        try:
+            fixes.update(["tiff_pages"] * bool(image_files.only_page(file)))
+        except UnusableImage:
+            job.switches.count(["tiff_pages"])
+            raise
+    return file
+
+
+def _loaded(job: Job, content: object) -> Pixels:
     if (pixels := _as_a_plain_png(job, content)) is not None:
         if pixels.shape[2] == 3:
-            return Picture(torch.from_numpy(pixels).permute(2, 0, 1))
+            return torch.from_numpy(pixels).permute(2, 0, 1)
         content = Image.fromarray(pixels)  # which shares the memory
     with upstream.own_budget():
-        image, _ = load(upstream.ImageLoader).load_image(content, job.placement.decodes_jpeg_on_the_card)
-    if isinstance(image, torch.Tensor):
-        return Picture(image)
-    fixes, info = set(), {key: value for key, value in image.info.items() if key == "exif"}
+        return load(upstream.ImageLoader).load_image(content, job.placement.decodes_jpeg_on_the_card)[0]
+
+
+def _turn_left_undone(pixels: Pixels, content: object, header: image_files.Header) -> int:
+    """SGLang 0.5 turns no photo while it loads it. 1.0 gives up if any other tag is malformed."""
+    if isinstance(pixels, torch.Tensor):
+        return 1 if upstream.turns_photos() else header.orientation
+    is_as_read = pixels.format is not None or pixels is content  # and not a turned copy
+    return image_files.orientation_of(pixels) if is_as_read else 1
+
+
+def _upright(pixels: Pixels, orientation: int) -> Pixels:
+    if isinstance(pixels, torch.Tensor):
+        is_transposed, flipped = _TURNS[orientation]
+        return (pixels.transpose(1, 2) if is_transposed else pixels).flip(flipped)
+    bare = pixels.copy()
+    bare.info = {key: value for key, value in pixels.info.items() if key == "transparency"}
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(bare)
+
+
+def _as_rgb(job: Job, image: Image.Image, fixes: set[str]) -> Image.Image:
+    loaded, chooses = image, job.family.chooses_a_background
     if "deep_grey" in job.switches and (grey := _as_8_bits(image)):
-        image, fixes = grey, {"deep_grey"}
-    chooses = job.family.chooses_a_background
+        image = grey
+        fixes.add("deep_grey")
     if "clear_background" in job.switches and (page := backgrounds.laid_on_a_page(image, chooses)):
-        image, fixes = page, fixes | {"clear_background"}
-    if fixes:
-        image.info = info  # SGLang 0.5 turns GLM's images only in the next step
+        image = page
+        fixes.add("clear_background")
+    if image is not loaded:  # SGLang 0.5 turns GLM's images only in the next step
+        image.info = {key: value for key, value in loaded.info.items() if key == "exif"}
     if chooses:
         image = upstream.loaders().smart_to_rgb(image)
-    return Picture(image if image.mode == "RGB" else image.convert("RGB"), frozenset(fixes))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _as_a_plain_png(job: Job, content: object) -> np.ndarray | None:
@@ -88,7 +144,10 @@ def _as_8_bits(image: Image.Image) -> Image.Image | None:
 
 def plan(form: Form, picture: Picture, limits: Limits) -> Plan:
     """A request's limits mean one resize, as in qwen-vl-utils. transformers then leaves the image alone."""
-    size = _asked_size(form, picture.sides, limits) if any(limits) else None
+    sides = as_shown(picture.sides, picture.pixel_shape)
+    size = _asked_size(form, sides, limits) if any(limits) else None
+    if size is None and sides != picture.sides:
+        size = form.final_size(sides)
     return Plan(form, picture.sides, size and Resize(size), fixes=picture.fixes)
 
 

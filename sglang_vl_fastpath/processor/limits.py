@@ -5,7 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.form import Form
 from sglang_vl_fastpath.processor.plan import STEP
 
 Options = dict[str, Any]  # as a client has sent them
@@ -15,8 +18,38 @@ _PIXELS = ("size", "min_pixels", "max_pixels")
 _RESIZED = ("resized_height", "resized_width")
 _FOLLOWED = {
     "image": (*_PIXELS, *_RESIZED),
-    "video": (*_PIXELS, *_RESIZED, "total_pixels", "fps", "sample_fps", "max_frames", "nframes"),
+    "video": (
+        *_PIXELS,
+        *_RESIZED,
+        "total_pixels",
+        "fps",
+        "sample_fps",
+        "max_frames",
+        "nframes",
+        "min_frames",
+        "num_frames",
+    ),
 }
+_SWITCHES = {
+    "do_resize": "keeps_its_size",
+    "do_sample_frames": "takes_every_frame",
+}  # each counts if it is false
+# transformers' other options. We follow none, so one must say what the server does anyway.
+_OTHERS = (
+    *(
+        "do_rescale",
+        "rescale_factor",
+        "do_normalize",
+        "image_mean",
+        "image_std",
+        "do_convert_rgb",
+        "resample",
+    ),
+    *("do_center_crop", "crop_size", "do_pad", "pad_size", "patch_size", "merge_size", "temporal_patch_size"),
+    *("cap_pixels_per_frame", "max_image_size", "max_duration"),
+)
+_OF_A_KIND = {"image": ("do_resize", "detail"), "video": (*_SWITCHES, "video_metadata")}
+_LOW_DETAIL = (512, 512)  # what OpenAI's `detail: "low"` may cost at most
 _REFUSED = {"image": (), "video": ("video_start", "video_end")}  # stock would answer about the whole clip
 _SLOWEST = 1e-6  # frames a second
 _FEWEST_FRAMES = 2
@@ -36,6 +69,9 @@ class Limits(NamedTuple):
     sample_fps: float | None = None
     max_frames: float | None = None
     nframes: float | None = None
+    min_frames: float | None = None
+    keeps_its_size: bool = False
+    takes_every_frame: bool = False
 
     @property
     def has_sampling(self) -> bool:
@@ -57,11 +93,11 @@ class Limits(NamedTuple):
         )
 
 
-def sent_for(request: upstream.Request | None, kind: str, items: list[object]) -> list[Options]:
+def sent_for(request: upstream.Request | None, form: Form, items: list[object]) -> list[Options]:
     """For each item: the request's options, and over them its own."""
-    shared = for_all(request, kind)
+    shared = for_all(request, form.kind)
     return [
-        _as_meant(of_one(shared, place, len(items)) | picked(own_options(one), kind))
+        _as_meant(form, of_one(shared, place, len(items)) | picked(own_options(one), form.kind))
         for place, one in enumerate(items)
     ]
 
@@ -93,18 +129,46 @@ def for_all(request: upstream.Request | None, kind: str) -> Options:
 
 def of_one(shared: Options, place: int, count: int) -> Options:
     """A list has a value for each item, as qwen-vl-utils gives `fps`."""
-    values = {k: v[place] if isinstance(v, list) and len(v) == count else v for k, v in shared.items()}
+    each = {key for key, one in shared.items() if isinstance(one, list) and len(one) == count}
+    values = {
+        key: one[place] if key in each - {"image_mean", "image_std"} else one for key, one in shared.items()
+    }
     return {key: value for key, value in values.items() if value is not None}
 
 
 def picked(source: object, kind: str) -> Options:
     given = _mapping(source)
-    return {key: given[key] for key in (*_FOLLOWED[kind], *_REFUSED[kind]) if given.get(key) is not None}
+    names = (*_FOLLOWED[kind], *_REFUSED[kind], *_OF_A_KIND[kind], *_OTHERS)
+    found = {key: given[key] for key in names if given.get(key) is not None}
+    return {key: value for key, value in found.items() if key != "detail" or value == "low"}
 
 
-def _as_meant(sent: Options) -> Options:
-    """Stock serves whatever they are, so clients spell them loosely. What sets no limit is left out."""
+def _as_meant(form: Form, sent: Options) -> Options:
+    """Stock serves whatever they are, so clients spell them loosely. What changes nothing is left out."""
+    options = _as_limits({key: value for key, value in sent.items() if key in _FOLLOWED[form.kind]})
+    for key in sent.keys() - _FOLLOWED[form.kind]:
+        if key == "detail":
+            low, own = math.prod(form.final_size(_LOW_DETAIL)), options.get("max_pixels", math.inf)
+            options["max_pixels"] = min(low, own) if type(own) in (int, float) else own
+        elif key in _SWITCHES:
+            options |= {_SWITCHES[key]: True} if str(sent[key]).lower() in ("false", "0") else {}
+        elif not _is_as_served(form, key, sent[key]):
+            options[key] = sent[key]
+    if options.get("keeps_its_size") and form.kind == "video":
+        options.setdefault("min_pixels", 1)
+    return options
+
+
+def _is_as_served(form: Form, key: str, value: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return np.allclose(value, form[key] or 0, rtol=1e-4)
+    return value == form[key]
+
+
+def _as_limits(sent: Options) -> Options:
     options = _limits(sent)
+    if "num_frames" in options:  # transformers' name
+        options.setdefault("nframes", options.pop("num_frames"))
     size = options.pop("size", {})
     if isinstance(size, int | float | list | tuple):
         size = dict(zip(_SIDES, size if isinstance(size, list | tuple) else [size]))
@@ -145,7 +209,9 @@ def _is_no_limit(value: Any) -> bool:
 
 def _check(options: Options, kind: str) -> None:
     for key, value in options.items():
-        if key in _REFUSED[kind]:
+        if key in _SWITCHES.values():
+            continue
+        if key not in _FOLLOWED[kind]:
             raise ValueError(f"The option {key} is not supported. These are: {', '.join(_FOLLOWED[kind])}.")
         if key != "size":
             _check_number(key, value)
@@ -165,7 +231,7 @@ def _check_number(name: str, value: Any) -> None:
 def own_options(given: object) -> Mapping[str, Any]:
     if isinstance(given, dict):
         return {**_mapping(given.get("preprocess_kwargs")), **given}
-    return _mapping(getattr(given, "preprocess_kwargs", None))
+    return {"detail": getattr(given, "detail", None), **_mapping(getattr(given, "preprocess_kwargs", None))}
 
 
 def _mapping(value: object) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ from sglang_vl_fastpath.processor.cache.sources import Source
 from sglang_vl_fastpath.processor.figures import PREPARE_SECONDS
 from sglang_vl_fastpath.processor.job import Job, Wanted
 from sglang_vl_fastpath.processor.plan import Plan
-from sglang_vl_fastpath.processor.video import clips, decoding, frame_lists
+from sglang_vl_fastpath.processor.video import clips, decoding, frame_lists, planning
 
 _T = TypeVar("_T")
 _FEWEST_PIXELS = 100 * 100  # below which a miss costs more than a later hit would save
@@ -49,16 +49,26 @@ async def open_and_plan(job: Job, key: str, one: Wanted, source: Source) -> Task
     if one.kind == "image":
         picture, cost = await job.workers.load(_timed, "image", _decode_an_image, job, one, source)
         plan = images.plan(rules.form, picture, limits)
+        _check_the_size(one, plan)
         return Task(key, source, picture, _with(plan, fixes), bool(source.digest), cost)
     if isinstance(one.url, reading.FrameList):
         clip, cost = await frame_lists.open_list(job, one._replace(limits=limits)), 0.0
         limits = limits._replace(fps=None)  # which is the rate that the frames have, and not one to sample at
     else:
         clip, cost = await job.workers.load(_timed, "video", clips.open_file, job, one, source)
-    plan = decoding.within_the_byte_limit(
-        job, clip, job.family.plan_video(rules, clip.probe, limits, one.given)
-    )
+    plan = planning.plan(job.family, rules, clip.probe, limits, one.given)
+    _check_the_size(one, plan)
+    plan = decoding.within_the_byte_limit(job, clip, plan)
     return Task(key, source, clip, _with(plan, fixes), bool(source.digest) and clip.is_as_digested, cost)
+
+
+def _check_the_size(one: Wanted, plan: Plan) -> None:
+    if one.limits.keeps_its_size and plan.size != plan.sides:
+        given, fitting = ("x".join(map(str, sides[::-1])) for sides in (plan.sides, plan.size))
+        raise ValueError(
+            f"do_resize is false, and {one.kind} {one.place} is {given}. "
+            f"Its sides must be multiples of {plan.form.factor} within the server's limits, as in {fitting}."
+        )
 
 
 def _with(plan: Plan, fixes: frozenset[str]) -> Plan:

@@ -92,7 +92,8 @@ def _admit(job: Job, keys: Sequence[str], found: Mapping[str, Entry], tasks: Seq
     tokens = sum(math.prod(plan.size) // plan.form.factor**2 for plan in enlarged)
     if tokens > job.context_length:
         raise ValueError(
-            f"min_pixels would enlarge the images to {tokens} tokens; the context holds {job.context_length}."
+            f"The images would be enlarged to {tokens} tokens, as by min_pixels. "
+            f"The context holds {job.context_length}."
         )
 
 

@@ -26,11 +26,13 @@ class Probe(NamedTuple):
 
     length: int
     rate: float  # frames a second, on average
-    sides: Sides
+    sides: Sides  # as a player shows it
     # A list is sized as a file is. Frames that are `given` go to transformers as they came.
     origin: Literal["file", "list", "given"] = "file"
     times: tuple[float, ...] | None = None  # of each frame, where the rate varies
     fixes: frozenset[str] = frozenset()  # that acted on the way here
+    stored: Sides | None = None  # as it is decoded, if its pixels are not square
+    flip: int | None = None  # the axis to mirror once it is decoded, counted from the last
 
     @property
     def seconds(self) -> float:
@@ -51,6 +53,7 @@ class Plan:
     seconds: tuple[float, ...] = ()  # at which each of those is shown
     step_seconds: float | None = None  # between two time steps, for a model whose positions count time
     fixes: frozenset[str] = frozenset()  # that act on it
+    flip: int | None = None
 
     @property
     def size(self) -> Sides:
@@ -64,6 +67,17 @@ class Plan:
     @property
     def patches(self) -> int:
         return math.prod(self.grid)
+
+
+def is_uneven(pixel_shape: float) -> bool:
+    """Encoders write shapes that are nearly square after scaling, and absurd ones by mistake."""
+    return 1.02 < max(pixel_shape, 1 / pixel_shape) <= 8
+
+
+def as_shown(sides: Sides, pixel_shape: float) -> Sides:
+    """Stretched, so that no detail is lost before the one resize."""
+    height, width = sides
+    return (height, round(width * pixel_shape)) if pixel_shape >= 1 else (round(height / pixel_shape), width)
 
 
 def even(frames: float) -> int:

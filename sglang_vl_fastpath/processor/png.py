@@ -5,7 +5,9 @@ import struct
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
+
+from sglang_vl_fastpath.processor.image_files import orientation_of
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _DEPTH, _INTERLACING = 24, 28  # the places of these bytes in the file
@@ -26,9 +28,7 @@ def pixels_of(content: bytes) -> np.ndarray | None:
     try:
         image = Image.open(io.BytesIO(content))  # which reads the header, and refuses a decompression bomb
         is_plain = image.mode in ("RGB", "RGBA") and (content[_DEPTH], content[_INTERLACING]) == (8, 0)
-        # PngImageFile's own `getexif` would decode the image.
-        is_upright = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) == 1
-        is_as_stored = is_upright and image.info.keys().isdisjoint(("transparency", "loop"))
+        is_as_stored = orientation_of(image) == 1 and image.info.keys().isdisjoint(("transparency", "loop"))
         return _decode(content) if is_plain and is_as_stored and _ends_with_its_pixels(content) else None
     except Exception:
         return None

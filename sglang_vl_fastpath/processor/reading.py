@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlparse
 
 import numpy as np
@@ -11,10 +13,12 @@ import torch
 from PIL import Image
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor import data_urls, upstream
 from sglang_vl_fastpath.processor.cache.sources import Source, identify
-from sglang_vl_fastpath.processor.job import Wanted
+from sglang_vl_fastpath.processor.job import Job, Wanted
+from sglang_vl_fastpath.processor.switches import Switches
 
+_T = TypeVar("_T")
 FrameList = list | tuple | np.ndarray | torch.Tensor  # a video that SGLang's loader passes on as it is
 
 SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)  # which are the server's own faults
@@ -31,11 +35,15 @@ _REFUSED_URLS = {
 }
 
 
+class UnusableImage(ValueError):
+    """Its text is the cause, for the client."""
+
+
 class Reader:
     """For one request. Equal bytes are held once, and a file is read once, however often it is named."""
 
-    def __init__(self, needs_digests: bool) -> None:
-        self._needs_digests = needs_digests
+    def __init__(self, job: Job) -> None:
+        self._switches, self._needs_digests = job.switches, job.cache is not None
         self._contents: dict[str, object] = {}  # by their digest
         self._files: dict[str, Source] = {}
 
@@ -46,7 +54,7 @@ class Reader:
                 raise failure(one, f"a {type(one.url).__name__} is no {one.kind}")
             return Source(None, one.url)
         with fetching(one, one.url):
-            content = fetch(one.kind, one.url)
+            content = fetch(self._switches, one.kind, one.url)
         if not self._needs_digests:
             return Source(None, content) if isinstance(content, bytes) else Source(None, None, content)
         source = (isinstance(content, str) and self._files.get(content)) or identify(content)
@@ -55,8 +63,25 @@ class Reader:
         return self._files.setdefault(content, source) if isinstance(content, str) else source
 
 
-def fetch(kind: str, url: str | bytes) -> bytes | str:
+def fetch(switches: Switches, kind: str, url: str | bytes) -> bytes | str:
     """An item's bytes, or the path of a video."""
+    return forgiving(switches, partial(_by_sglang, kind), url, url)
+
+
+def forgiving(switches: Switches, read: Callable[[Any], _T], given: object, url: object) -> _T:
+    """Looks at the base64 only once SGLang has refused it, so that a clean one costs nothing more."""
+    try:
+        return read(given)
+    except (ValueError, OSError) as error:
+        is_mendable = "loose_base64" in switches and "byte budget" not in str(error)
+        if not is_mendable or (tidy := data_urls.tidied(url)) is None:
+            raise
+    switches.count(["loose_base64"])
+    with upstream.own_budget():
+        return read(tidy)
+
+
+def _by_sglang(kind: str, url: str | bytes) -> bytes | str:
     if kind == "video":
         return upstream.loaders()._normalize_video_input(url) or b""
     if isinstance(url, str) and url.startswith("file://"):
@@ -109,6 +134,8 @@ def decoding_an_image(one: Wanted) -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         raise failure(one, "it has more pixels than Pillow's limit against decompression bombs") from None
+    except UnusableImage as error:
+        raise failure(one, str(error)) from None
     except upstream.loaders().CLIENT_MEDIA_EXCEPTIONS as error:
         is_unknown = isinstance(error.__cause__ or error, Image.UnidentifiedImageError)
         cause = (

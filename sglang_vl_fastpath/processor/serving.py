@@ -80,7 +80,7 @@ async def _prepare(
     call: Call, job: Job, wanted: list[Wanted], context: prompt.Context, parsed: prompt.Prompt, length: int
 ) -> Output:
     short = _text_work(job, length, prompt.short_ids, context, parsed)  # meanwhile
-    read = short_way.reader(call) if call.is_short_way else Reader(job.cache is not None).read
+    read = short_way.reader(call) if call.is_short_way else Reader(job).read
     order = prompt.order_of(context, parsed)
     prepared = await pipeline.prepare(job, wanted, read, _packing(call, job, order))
     parts = [prepared.parts[place] for place in order]

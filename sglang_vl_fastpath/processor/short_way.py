@@ -3,10 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import identity, images, items, making, reading, upstream
+from sglang_vl_fastpath.processor import (
+    data_urls,
+    identity,
+    image_files,
+    images,
+    items,
+    making,
+    reading,
+    upstream,
+)
 from sglang_vl_fastpath.processor.cache.sources import Source
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.job import Job, Wanted
@@ -22,18 +31,21 @@ def reader(call: Call) -> Callable[[Wanted], Source]:
             f"mm_content_hashes has {len(claims)} entries for {len(call.media['image'])} images."
         )
 
+    def take_a_snapshot(given: object) -> Any:
+        return owner.snapshot_media_source(given, owner.artifact_modality)
+
     def read(one: Wanted) -> Source:
         with reading.fetching(one, one.url):
             try:
-                snapshot = owner.snapshot_media_source(one.given, owner.artifact_modality)
+                snapshot = reading.forgiving(call.switches, take_a_snapshot, one.given, one.url)
             except TypeError:
                 raise ValueError from None
         check_the_claim(one, claims and claims[one.place], snapshot.content_digest)
         if "chat_prefix" in call.switches:  # a file then has the digest that it has beside a video
             digest = snapshot.content_digest.rpartition(":")[2]
-            return Source(f"{digest}{_orientation(snapshot.data) or ''}", snapshot.data)
+            return Source(f"{digest}{_tags(snapshot.data)}", snapshot.data)
         name = owner._artifact_key(snapshot.content_digest, one.given)
-        return Source(f"{name} {_orientation(snapshot.data)}", snapshot.data, name=name)
+        return Source(f"{name} {_tags(snapshot.data)}", snapshot.data, name=name)
 
     return read
 
@@ -45,15 +57,15 @@ def check_the_claim(one: Wanted, claim: object, digest: str) -> None:
         )
 
 
-def _orientation(image: object) -> object:
-    """Stock turns a Pillow image by this tag, which its digest leaves out. A file's digest covers it."""
-    return image.getexif().get(ExifTags.Base.Orientation) if isinstance(image, Image.Image) else None
+def _tags(image: object) -> object:
+    """The digest of a Pillow image leaves out what turns and stretches it. That of a file covers all."""
+    return image_files.header_of(image) if isinstance(image, Image.Image) else ""
 
 
 def is_for_sglangs_cache(call: Call, wanted: Sequence[Wanted], prompt: Prompt) -> bool:
     """Under `--mm-preprocess-cache-size-mb` that leads the request, and calls back for each miss."""
     is_on = call.is_short_way and call.owner.mm_preprocess_cache.enabled
-    return is_on and not prompt.fixes and not any(one.fixes for one in wanted)
+    return is_on and not prompt.fixes and not any(one.fixes or data_urls.tidied(one.url) for one in wanted)
 
 
 def artifacts(job: Job, entries: Sequence[Any]) -> list[object]:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -59,6 +60,7 @@ class Request(Protocol):
 @defined_in(f"{_SRT}.managers.io_struct")
 class Requests(Protocol):
     GenerateReqInput: Callable[..., Request]
+    VideoData: Callable[..., Any]
 
 
 @defined_in(f"{_MANAGER}:TokenizerManager")
@@ -77,7 +79,25 @@ class Validating(Protocol):
 class Chat(Protocol):
     tokenizer_manager: object
 
-    def _convert_to_internal_request(self, request: object, raw_request: object = None) -> object: ...
+    def _convert_to_internal_request(
+        self, request: object, raw_request: object = None, *args: object
+    ) -> object: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses")
+class Responses(Protocol):
+    async def _make_request(self, request: object, *args: object) -> tuple[object, ...]: ...
+    def _response_input_history(self, request: object) -> list[object]: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.http_server")
+class Http(Protocol):
+    HTTPException: Callable[[int, str], Exception]
+
+
+@defined_in(f"{_SRT}.entrypoints.http_server:ORJSONRequest")
+class Body(Protocol):
+    async def json(self) -> object: ...
 
 
 @defined_in(f"{_BASE}:MultimodalProcessorOutput")
@@ -262,6 +282,12 @@ def own_budget() -> contextlib.AbstractContextManager[object]:
 def check_decoded_bytes(size: int) -> None:
     if _budgets():
         _budgets().check_decoded_bytes(size)
+
+
+@functools.cache
+def turns_photos() -> bool:
+    """Whether SGLang's loader follows a photo's orientation, which it does from 1.0 on."""
+    return "apply_exif_orientation" in inspect.signature(load(ImageLoader).load_image).parameters
 
 
 def hashes_all_inputs() -> bool:

@@ -14,7 +14,7 @@ def wanted_of(
 ) -> list[Wanted]:
     """`takes_dicts` says whether stock would look for a URL in one."""
     is_on = "request_options" in job.switches
-    sent = limits.sent_for(request, kind, items) if is_on else [{}] * len(items)
+    sent = limits.sent_for(request, job.rules[kind].form, items) if is_on else [{}] * len(items)
     return [_one(job, kind, *item, takes_dicts) for item in zip(range(len(items)), items, sent)]
 
 

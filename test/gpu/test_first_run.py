@@ -18,7 +18,7 @@ from sglang_vl_fastpath.processor.video import where
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import mp4_clip
-from support import TestCase, needs_gpu, needs_sglang
+from support import TestCase, needs_gpu, needs_sglang, run_python
 from support.cards import IS_PRETEND
 from support.faults import serving
 from support.work import counting_work
@@ -45,14 +45,17 @@ class TestFirstRun(TestCase):
                 output = asyncio.run(one.process(one.family.prompt(0, 1), [], [mp4_clip(160, 96, 8)]))
                 path.deliver(one, output)
                 pool = one.sglang.cudaipc_mmfeature_pool.memory_pool
-                pools.append((pool.nbytes, weakref.ref(pool.untyped_storage())))
+                pools.append(weakref.ref(pool.untyped_storage()))
 
         parts.start_ranks()
         with mock.patch.dict(os.environ), mock.patch.multiple(verify, CHECKS={"one": check}, FIX_CHECKS={}):
             self.assertEqual(verify.main("on"), 0)
+            asked = os.environ["SGLANG_MM_FEATURE_CACHE_MB"]
         gc.collect()
-        [(size, storage)] = pools
-        self.assertEqual((size <= 64 << 20, storage()), (True, None))
+        self.assertEqual((asked, [pool() for pool in pools]), ("64", [None]))
+        # SGLang reads that variable on import, which must therefore come later.
+        code = "import sys, sglang_vl_fastpath.commands.verify.__main__; print('sglang.srt' in sys.modules)"
+        self.assertEqual(run_python("-c", code).stdout.strip(), "False")
 
     @parameterized.expand([("", "INFO.*decoded on the card"), ("1", "WARNING.*NVIDIA_DRIVER_CAPABILITIES")])
     def test_the_log_says_where_a_video_is_decoded(self, lacks_the_library, expected):

@@ -58,8 +58,8 @@ class TestNewMedia(TestCase):
     @parameterized.expand(CASES)
     def test_a_miss_a_hit_and_a_retraction_give_stocks_input_under_one_identity(self, family, kind):
         expected, prompts = stock_input(family, kind), []
-        with serving(family, "on,-fixes") as (processor, model, seen):
-            for size in (1 << 20, 32, 32):  # where features stay on the card, the third is the first hit
+        with serving(family, "on,-fixes,-embedding_cache") as (processor, model, seen):
+            for size in (1 << 20, 32, 32):  # an image that stays on the card is first found at the third
                 ids, inputs = deliver(processor, *media(kind))
                 for _ in range(2):
                     seen.clear()

@@ -104,10 +104,12 @@ class TestWholePath(TestCase):
         self.assertGreater(stock["launches"], 50)
         # GLM normalises a video on the CPU, and `byte_pixels` moves that work to the card.
         moved = {"bytes"} if (family, kind) == ("glm4v", "video") else set()
-        for name in COSTS:
-            self.assertLessEqual(exact[name], stock[name], name)
-            if name not in moved:
-                self.assertLessEqual(on[name], stock[name], name)
+        # A video that stays on the card is also downloaded once, for the media cache.
+        is_downloaded = kind == "video" and run(family, kind, "off").transport != "Tensor"
+        for counts in (exact, on):
+            kept = {"bytes": counts["bytes down"], "syncs": 1} if is_downloaded else {}
+            for name in set(COSTS) - (moved if counts is on else set()):
+                self.assertLessEqual(counts[name] - kept.get(name, 0), stock[name], name)
 
     @parameterized.expand(product(TOWERS[1:3], ("images", "video")))
     def test_with_the_fixes_the_pixels_are_bytes_and_the_card_waits_no_more(self, family, kind):

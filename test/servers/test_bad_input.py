@@ -109,7 +109,6 @@ class TestBadInput(ServerTestCase):
                 expected = tokens(fixed, chat("?", kind, urls[kind], mm_processor_kwargs=options))
                 self.assertEqual(tokens(fixed, body), expected)
                 self.assertLess(expected, tokens(plain, body))
-        self.assertEqual(plain.log().count("+request_options or +fixes"), 1)
 
         # One image twice, of which the second has a limit, in a request for two samples
         twice = chat("?", "image", urls["image"], n=2)

@@ -176,7 +176,7 @@ class TestSavings(ServerTestCase):
         self.assertEqual((code, "cannot be reached" in message), (2, True))
 
     def check_the_dashboard(self, server, stock, damaged):
-        if not shutil.which("prometheus") and not os.environ.get("FASTPATH_TESTS_NEED_PROMETHEUS"):
+        if not shutil.which("prometheus") and not os.environ.get("FASTPATH_TESTS_NEED_PROGRAMS"):
             self.skipTest("needs Prometheus, which .ci/run installs")
         panels = json.loads((DOCS / "grafana.json").read_text())["panels"]
         queries = [target["expr"] for panel in panels for target in panel["targets"]]

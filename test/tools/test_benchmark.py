@@ -10,6 +10,7 @@ import threading
 import time
 import unittest
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -204,10 +205,11 @@ class TestReplayFiles(unittest.TestCase):
         file.write_bytes(data)
         return replay.from_file(file)
 
-    def test_both_formats_as_an_editor_may_save_them(self):
+    @parameterized.expand(product(("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"), ("", "\r\n")))
+    def test_both_formats_as_an_editor_may_save_them(self, encoding, start):
         batch = f'{{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {self.BODY}}}'
-        workload = self.read(f"{self.BODY}\r\n\r\n{batch}\r\n".encode("utf-8-sig"))
-        self.assertEqual(list(workload.files), ["line 1", "line 3"])
+        workload = self.read(f"{start}{self.BODY}\r\n\r\n{batch}\r\n".encode(encoding))
+        self.assertEqual(list(workload.files), ["line 2", "line 4"] if start else ["line 1", "line 3"])
         for messages in workload.requests(0):
             self.assertEqual((messages[0]["content"], messages.fields), ("é", {"cache_salt": "a"}))
 
@@ -219,12 +221,14 @@ class TestReplayFiles(unittest.TestCase):
             (b'{"messages": "hello"}', "messages"),
             (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "content.0.image_url"),
             (b'{"url": "/v1/embeddings", "body": {"input": "a"}}', "embeddings"),
-            (b'{"messages": [{"role": "user", "content": "\xe9"}]}', "utf-8"),
         ]
     )
     def test_a_bad_line_is_named(self, line, cause):
         with self.assertRaisesRegex(ValueError, rf"\A\S*requests.jsonl, line 2: [^\n]*{cause}[^\n]*\Z"):
             self.read(b"\n".join([self.BODY.encode(), line]))
+
+    def test_a_file_in_a_code_page(self):
+        self.assertRaisesRegex(ValueError, r"\A[^\n]*not UTF-8[^\n]*\Z", self.read, b'{"messages": "\xe9"}')
 
     def test_an_empty_file(self):
         self.assertRaisesRegex(ValueError, "holds no request", self.read, b"\n")
@@ -245,7 +249,7 @@ class PretendHandler(BaseHTTPRequestHandler):
         if any("image/bmp" in item for item in items):
             return self.send_error(400, "too thin")
         if self.server.fixes is not None and any("image/gif" in item for item in items):
-            self.server.fixes.append(probe.FIX_MARK.format("clear_background") * (not cached))
+            self.server.fixes.append(probe.FIX_MARK.format("clear_background"))
             cached = 99
         if not request.get("stream"):
             step = {"token": "a", "top_logprobs": [{"logprob": -cached}]}

@@ -19,7 +19,7 @@ _OURS = (
 
 def from_file(file: Path) -> Workload:
     requests: dict[str, Messages] = {}
-    for number, line in enumerate(file.read_bytes().splitlines(), 1):
+    for number, line in enumerate(_text_of(file).split("\n"), 1):
         try:
             if line.strip():
                 body = _body(json.loads(line))
@@ -30,6 +30,16 @@ def from_file(file: Path) -> Workload:
     if not requests:
         raise ValueError(f"{file} holds no request")
     return Workload("replay", lambda _: list(requests.values()), files=requests, is_a_sequence=True)
+
+
+def _text_of(file: Path) -> str:
+    content = file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{file} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8"
+        ) from None
 
 
 def _body(record: object) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """What `verify` runs for each fix: a request with its fault, against a known value or a sound request."""
 
 import asyncio
+import base64
 import contextlib
 import importlib.util
 import re
+import struct
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import resources
@@ -180,6 +183,74 @@ def fallback_positions(fixed: Fixed) -> None:
         assert_identical(positions, output.mrope_positions, "the positions")
 
 
+def short_videos(fixed: Fixed) -> None:
+    first, second = (picture(112, 112, seed) for seed in range(2))
+    with fixed("glm46v") as processor:
+        clip = encode_image(first, "GIF", save_all=True, append_images=[second], duration=30)
+        assert_identical(parts.grids(processor.prepared(videos=[clip])), [[1, 8, 8]], "the grid")
+
+
+def mirrored_videos(fixed: Fixed) -> None:
+    clip = resources.files(__package__).joinpath("clip.mp4").read_bytes()
+    at = clip.rindex(b"tkhd") + 44  # the first number of its matrix
+    with fixed("glm4v") as processor:
+        results = [
+            processor.prepared(videos=[one]) for one in (clip, clip[:at] + b"\xff\xff" + clip[at + 2 :])
+        ]
+    plain, mirrored = (one["items"][0]["feature"].view(-1, 3, 2, 14, 14) for one in results)
+    corner = 2 * parts.grids(results[0])[0][2] - 3  # the last image patch of the first row
+    if (mirrored[0].flip(-1) - plain[corner]).abs().max() > 0.1:
+        raise AssertionError("the video is not mirrored")
+
+
+def pixel_shape(fixed: Fixed) -> None:
+    with fixed("qwen2_vl") as processor:
+        result = processor.prepared([encode_image(picture(280, 140), "TIFF", dpi=(200, 100))])
+    assert_identical(parts.grids(result), [[1, 20, 20]], "the grid")
+
+
+def upright_photos(fixed: Fixed) -> None:
+    tags = struct.pack("<HHI4sHHI4s", 274, 3, 1, b"\6", 282, 2, 3, b"72")  # the second should be a number
+    with fixed("qwen2_vl") as processor:
+        photo = encode_image(picture(280, 140), "WEBP", exif=b"II*\0\x08\0\0\0\2\0" + tags + bytes(4))
+        assert_identical(parts.grids(processor.prepared([photo])), [[1, 20, 10]], "the grid")
+
+
+def _assert_refused(processor: parts.Processor, image: bytes, cause: str) -> None:
+    try:
+        processor.prepared([image])
+    except ValueError as error:
+        return assert_identical(cause in str(error), True, f"that {error!r} names the cause")
+    raise AssertionError(f"{cause} went unnoticed")
+
+
+def tiff_pages(fixed: Fixed) -> None:
+    scan = encode_image(picture(64, 64), "TIFF", save_all=True, append_images=[picture(64, 64, 1)])
+    with fixed("qwen2_vl") as processor:
+        _assert_refused(processor, scan, "2 pages")
+
+
+def heic_photos(fixed: Fixed) -> None:
+    with fixed("qwen2_vl") as processor, mock.patch.dict(sys.modules, pillow_heif=None):
+        _assert_refused(processor, b"\0\0\0\x10ftypheic\0\0\0\0", "pillow-heif")
+
+
+def loose_base64(fixed: Fixed) -> None:
+    [image] = _png(picture(64, 64))
+    clean = _stock("qwen2_vl", [image])
+    with fixed("qwen2_vl") as processor:
+        assert_identical(
+            processor.prepared([f"data:image/png;base64,{base64.encodebytes(image).decode()}"]), clean
+        )
+
+
+def animated_webp(fixed: Fixed) -> None:
+    first, *rest = (picture(112, 112, seed) for seed in range(4))
+    clip = encode_image(first, "WEBP", save_all=True, append_images=rest, duration=500)
+    with fixed("qwen3_vl") as processor:
+        assert_identical(_stamps(processor, clip), ["0.2", "1.2"], "the times")
+
+
 def _run(check: Callable[[Fixed], None], patched: Patched) -> None:
     @contextlib.contextmanager
     def fixed(family: str, **options: Any) -> Iterator[parts.Processor]:
@@ -207,6 +278,7 @@ FIX_CHECKS: dict[str, Callable[[Patched], None]] = {
         *(video_time, clear_background, deep_grey, request_options, long_videos, qwen3_video_size),
         *(thin_videos, image_tag, expanded_ids, frame_lists, dropped_media, fallback_positions),
         *(frame_order, frame_times, single_frame, glm_server_limits),
-        *(qwen2_video_frames, own_ids, trimmed_videos),
+        *(qwen2_video_frames, own_ids, trimmed_videos, short_videos, mirrored_videos, pixel_shape),
+        *(upright_photos, tiff_pages, heic_photos, loose_base64, animated_webp),
     )
 } | {f"the fix {check.__name__}": check for check in (rotary_angles, aligned_corners, fresh_embeddings)}

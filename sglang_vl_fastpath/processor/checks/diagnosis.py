@@ -24,6 +24,7 @@ _VIDEO_DECODERS = (
     "decord",
     "sglang.srt.utils.video_decoder",
     "sglang_vl_fastpath.processor.video.stream",
+    "sglang_vl_fastpath.processor.video.webp",
     "sglang_vl_fastpath.processor.video.in_order",
 )
 _MOST_DETAIL = 200

@@ -1,7 +1,9 @@
 """Opens a video file with SGLang's decoder, and finds out what its plan must know."""
 
 import importlib
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sglang_vl_fastpath.patcher.applied import is_counting
@@ -9,8 +11,8 @@ from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.processor import reading, upstream
 from sglang_vl_fastpath.processor.cache.sources import Snapshot, Source
 from sglang_vl_fastpath.processor.job import Job, Wanted
-from sglang_vl_fastpath.processor.plan import Probe
-from sglang_vl_fastpath.processor.video import in_order, where
+from sglang_vl_fastpath.processor.plan import Probe, as_shown, is_uneven
+from sglang_vl_fastpath.processor.video import display, in_order, webp, where
 
 _TOLERANCE = 0.05  # seconds: half a step of the finest stamp. Containers round a steady rate by less
 _NEED_PACKETS = ("frame_order", "trimmed_videos", "frame_times")
@@ -19,7 +21,7 @@ _NEED_PACKETS = ("frame_order", "trimmed_videos", "frame_times")
 @dataclass
 class Clip:
     probe: Probe
-    frames: Any = None  # if it came decoded
+    frames: Any = None  # if it came decoded, or Pillow decodes it
     reader: upstream.Reader | None = None
     source: in_order.Source = b""
     skipped: int = 0  # packets at its start that are no frames
@@ -68,6 +70,8 @@ def open_file(job: Job, one: Wanted, source: Source) -> Clip:
 
 
 def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
+    if "animated_webp" in job.switches and _can_be_read(source) and webp.is_animated(source):
+        return _animation(job, one, source)
     if isinstance(source, bytes) and not is_torchcodec():  # for decord, SGLang would write a named file
         clip = _opened(job, one, (snapshot := Snapshot.of_bytes(source)).path)
         clip.snapshot = snapshot
@@ -91,9 +95,43 @@ def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
     else:
         for name in _NEED_PACKETS:
             job.switches.step_aside(name, "it needs torchcodec with a Demuxer, as in 0.17")
+    if is_torchcodec() and _can_be_read(source):
+        clip.probe = _as_a_player_shows(job, clip.probe, source, reader._decoder)
     if is_counting():
         where.note(reader._decoder, clip.is_on_the_card)
     return clip
+
+
+def _can_be_read(source: in_order.Source) -> bool:
+    return isinstance(source, bytes) or (os.path.isfile(source) and os.access(source, os.R_OK))
+
+
+def _animation(job: Job, one: Wanted, source: in_order.Source) -> Clip:
+    with reading.decoding_an_image(one):
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+        frames = webp.Animation(content, job.raise_if_cancelled)
+    if not frames.times:
+        raise reading.failure(one, "the animated WebP has no frame")
+    probe = Probe(len(frames.times), len(frames.times) / frames.seconds, frames.sides)
+    if "frame_times" in job.switches and job.family.states_times:
+        probe = _with_true_times(probe, frames.times)
+    return Clip(probe._replace(fixes=probe.fixes | {"animated_webp"}), frames)
+
+
+def _as_a_player_shows(job: Job, probe: Probe, source: in_order.Source, decoder: Any) -> Probe:
+    """torchcodec turns the frames, and neither mirrors nor stretches them."""
+    if job.switches.fixes.isdisjoint(("mirrored_videos", "pixel_shape")):
+        return probe
+    asked, metadata = display.of(source, decoder.stream_index), decoder.metadata
+    is_sideways = round(getattr(metadata, "rotation", None) or 0) % 180 == 90
+    if asked.is_mirrored and "mirrored_videos" in job.switches:
+        # The turn follows from where the matrix takes a row, so it is the stored columns that run backwards.
+        probe = probe._replace(flip=-1 if is_sideways else -2, fixes=probe.fixes | {"mirrored_videos"})
+    shape = asked.pixel_shape or float(metadata.pixel_aspect_ratio or 1)
+    if is_uneven(shape) and "pixel_shape" in job.switches:
+        sides = as_shown(probe.sides, 1 / shape if is_sideways else shape)
+        probe = probe._replace(sides=sides, stored=probe.sides, fixes=probe.fixes | {"pixel_shape"})
+    return probe
 
 
 def _correct(job: Job, clip: Clip, metadata: Any) -> None:

@@ -40,7 +40,7 @@ def within_the_byte_limit(job: Job, clip: Clip, plan: Plan) -> Plan:
     """Stock's limit on decoded bytes counts a whole clip, since it holds all of it. A stream does not."""
     count, frame = len(plan.numbers), 3 * math.prod(plan.sides)
     try:
-        upstream.check_decoded_bytes(count * frame if clip.reader else 0)
+        upstream.check_decoded_bytes(count * frame if clip.probe.origin == "file" else 0)
     except ValueError:
         if "long_videos" not in job.switches or not is_streamed(job, clip) or count > MOST_FRAMES:
             raise
@@ -53,7 +53,7 @@ def within_the_byte_limit(job: Job, clip: Clip, plan: Plan) -> Plan:
 def peak_bytes(job: Job, clip: Clip, plan: Plan) -> int:
     """An estimate of the host's memory that preparing it takes."""
     count, full = len(plan.numbers), math.prod(plan.sides)
-    if clip.reader is not None and not is_streamed(job, clip):
+    if clip.probe.origin == "file" and not is_streamed(job, clip):
         return _BYTES_A_PIXEL * count * max(full, math.prod(plan.size))
     decoding = _DECODER_BYTES_A_PIXEL * min(count, _MOST_DECODERS) * full
     return decoding + _BYTES_A_PIXEL * count * math.prod(plan.size)
@@ -63,6 +63,11 @@ def frames_of(job: Job, clip: Clip, plan: Plan) -> Any:
     """As 8-bit (count, 3, height, width), unless they were given in another form."""
     if clip.probe.origin == "given":
         return clip.frames
+    frames = _decoded(job, clip, plan)
+    return frames if plan.flip is None else frames.flip(plan.flip)
+
+
+def _decoded(job: Job, clip: Clip, plan: Plan) -> torch.Tensor:
     try:
         if is_streamed(job, clip):
             job.switches.count(["video_stream"])

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import images, reading, upstream
+from sglang_vl_fastpath.processor import data_urls, images, reading, upstream
 from sglang_vl_fastpath.processor.form import Sides
 from sglang_vl_fastpath.processor.job import Job, Wanted
 from sglang_vl_fastpath.processor.limits import Limits
@@ -18,14 +18,11 @@ from sglang_vl_fastpath.processor.plan import STEP, USUAL_RATE, Probe
 from sglang_vl_fastpath.processor.video.clips import Clip
 
 _MOST_FRAMES = 768  # as for a file
-_SEQUENCE = "data:video/jpeg;base64,"  # and then the frames, with commas between them, as vLLM takes them
 _CHANNELS = (1, 3)
 
 
 def of_a_sequence(url: object) -> list[str] | None:
-    if not (isinstance(url, str) and url.startswith(_SEQUENCE) and url.find(",", len(_SEQUENCE)) > 0):
-        return None
-    return [f"data:image/jpeg;base64,{one}" for one in url[len(_SEQUENCE) :].split(",", _MOST_FRAMES)]
+    return data_urls.jpeg_frames(url, _MOST_FRAMES)
 
 
 def names_a_file(video: object) -> bool:
@@ -118,7 +115,7 @@ def _pixels(job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = 
     """As (height, width, 3). A URL goes through SGLang's loader, under its permissions."""
     if isinstance(url := getattr(frame, "url", frame), str | bytes):
         with reading.fetching(one, url):
-            frame = reading.fetch("image", url)
+            frame = reading.fetch(job.switches, "image", url)
     if not isinstance(frame, bytes | Image.Image | np.ndarray | torch.Tensor):
         raise ValueError(f"A frame must be an image, and this one is a {type(frame).__name__}.")
     with reading.decoding_an_image(one):
@@ -130,7 +127,8 @@ def _pixels(job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = 
         raise ValueError(
             f"A frame must be 8-bit RGB, and this one is {list(pixels.shape)} of {pixels.dtype}."
         )
-    pixels = pixels if pixels.shape[2] == 3 else pixels.permute(1, 2, 0)
+    is_decoded_to_planes = isinstance(frame, bytes) and isinstance(found, torch.Tensor)
+    pixels = pixels if pixels.shape[2] == 3 and not is_decoded_to_planes else pixels.permute(1, 2, 0)
     if pixels.shape != (shape or pixels.shape):
         raise ValueError("All frames of a video must have the same size.")
     return pixels

@@ -20,13 +20,13 @@ _MOST_THREADS = 16
 
 def indexes_by_decoding_order(source: Source) -> bool:
     """MPEG-TS, which may be cut at any byte, MPEG-PS and AVI."""
-    head = _head(source)
+    head = head_of(source)
     is_ts = any(head[start::size][:4] == b"GGGG" for size in _TS_PACKETS for start in range(size))
     return is_ts or head.startswith(b"\0\0\1\xba") or _is_avi(head)
 
 
 def is_matroska(source: Source) -> bool:
-    return _head(source).startswith(b"\x1aE\xdf\xa3")
+    return head_of(source).startswith(b"\x1aE\xdf\xa3")
 
 
 def reorders(source: Source) -> bool:
@@ -68,7 +68,7 @@ class InOrder:
     def __init__(self, source: Source, between_frames: Callable[[], None]) -> None:
         from torchcodec.decoders import ColorConverter
 
-        times = [] if _is_avi(_head(source)) else times_of(source)  # AVI's are those of decoding
+        times = [] if _is_avi(head_of(source)) else times_of(source)  # AVI's are those of decoding
         self._frames, self._converter = _numbered(source, times), ColorConverter("cpu")
         self._number, self._newest, self._between_frames = -1, None, between_frames
 
@@ -113,7 +113,7 @@ def _open(source: Source) -> Any:
     return Demuxer(source)
 
 
-def _head(source: Source) -> bytes:
+def head_of(source: Source) -> bytes:
     if isinstance(source, bytes):
         return source[:_HEAD]
     with open(source, "rb") as file:

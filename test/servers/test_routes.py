@@ -1,0 +1,114 @@
+"""Every HTTP route passes media and its options on to the model, or refuses it by name."""
+
+import base64
+
+from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
+from support.fixes import is_old_line
+from support.servers import ServerTestCase, live
+
+FAMILY = "qwen3_vl"
+IMAGE = encode_image(picture(896, 640))
+URL = data_url(IMAGE)
+TEXT = {"type": "input_text", "text": "?"}
+
+
+def user(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+def from_a_tool(*output):
+    call = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
+    return [*user(TEXT), call, {"type": "function_call_output", "call_id": "a", "output": [TEXT, *output]}]
+
+
+def image(**options):
+    return {"type": "image_url", "image_url": {"url": URL, **options}}
+
+
+def video(**options):
+    return {
+        "type": "video_url",
+        "video_url": {"url": data_url(mp4_clip(96, 64, 16, 2), "video/mp4"), **options},
+    }
+
+
+class TestRoutes(ServerTestCase):
+    def setUp(self):
+        super().setUp()
+        self.server = live(FAMILY, "exact,+fixes")
+
+    def tokens(self, route, **body):
+        """Of the prompt, or the text of a 400."""
+        reply = self.server.post(route, {"model": str(parts.checkpoint(FAMILY)), **body})
+        self.assertIn(reply.status_code, (200, 400), reply.text)
+        usage = reply.json().get("usage", {}) if reply.ok else {}
+        return usage.get("input_tokens") or usage.get("prompt_tokens") or reply.text
+
+    def chat(self, *content):
+        return self.tokens("/v1/chat/completions", messages=user(*content), max_tokens=1)
+
+    def responses(self, items):
+        return self.tokens("/v1/responses", input=items, max_output_tokens=3)
+
+    def test_options_on_the_responses_route_are_as_on_the_chat_route(self):
+        limit, own = {"max_pixels": 102400}, {"type": "input_image", "image_url": URL}
+        pairs = [
+            (own | limit, image() | limit),
+            (image(**limit),) * 2,
+            (own | {"detail": "low"}, image(detail="low")),
+        ]
+        pairs += [(video(nframes=4),) * 2, (video() | {"fps": 1},) * 2]
+        for theirs, chats in pairs:
+            plain = image() if chats["type"] == "image_url" else video()
+            saved = self.chat(plain) - self.chat(chats)
+            self.assertGreater(saved, 0)
+            self.assertEqual(self.responses(user(plain)) - self.responses(user(theirs)), saved)
+        self.assertIn("video_start", self.responses(user(video(video_start=1))))
+
+    def test_every_detail_but_low_changes_nothing(self):
+        for detail in ("auto", "high", "original"):
+            self.assertEqual(self.chat(image(detail=detail)), self.chat(image()))
+            own = {"type": "input_image", "image_url": URL, "detail": detail}
+            self.assertEqual(self.responses(user(own)), self.responses(user(image())))
+
+    def test_base64_with_line_breaks(self):
+        wrapped = f"data:image/jpeg;base64,{base64.encodebytes(IMAGE).decode()}"
+        self.assertEqual(self.chat(image(url=wrapped)), self.chat(image()))
+
+    def test_the_responses_route_drops_nothing(self):
+        as_a_file = {"type": "input_file", "filename": "a.jpg", "file_data": URL}
+        self.assertEqual(self.responses(user(as_a_file)), self.responses(user(image())))
+        if is_old_line():  # which passes nothing but text from a tool
+            self.assertIn("1 image(s)", self.responses(from_a_tool(as_a_file)))
+        else:
+            self.assertEqual(self.responses(from_a_tool(as_a_file)), self.responses(from_a_tool(image())))
+            self.assertGreater(self.responses(from_a_tool(image())), 500)
+        dropped = {
+            "1 video(s)": from_a_tool(video()),
+            "1 file(s)": from_a_tool(
+                {"type": "input_file", "file_data": data_url(b"%PDF", "application/pdf")}
+            ),
+            "1 image(s)": from_a_tool({"type": "input_image", "file_id": "file-1"}),
+        }
+        for cause, items in dropped.items():
+            self.assertIn(cause, self.responses(items))
+
+    def test_nor_do_anthropics_and_ollamas(self):
+        def messages(source):
+            return self.tokens(
+                "/v1/messages",
+                messages=user({"type": "image", "source": source}, TEXT | {"type": "text"}),
+                max_tokens=1,
+            )
+
+        content = base64.b64encode(IMAGE).decode()
+        self.assertGreater(messages({"type": "base64", "media_type": "image/jpeg", "data": content}), 500)
+        self.assertIn("1 image(s)", messages({"type": "file", "file_id": "file-1"}))
+        plain = {"stream": False, "options": {"num_predict": 1}}
+        turn = {"role": "user", "content": "?"}
+        self.assertIn(
+            "leave images out", self.tokens("/api/chat", messages=[turn | {"images": [content]}], **plain)
+        )
+        self.assertIn("leave images out", self.tokens("/api/generate", prompt="?", images=[content], **plain))
+        self.assertIn('"done":true', self.tokens("/api/chat", messages=[turn], **plain))
