@@ -2,7 +2,7 @@
 
     python tools/check_release.py 1.0.2              # what changed, with diffs
     python tools/check_release.py path/to/sglang     # the same for a source tree
-    python tools/check_release.py 1.0.2 --record --trait NAME=yes ...
+    python tools/check_release.py 1.0.2 --record
     python tools/check_release.py 1.0.1 0.5.23 --table
     python tools/check_release.py 0.5.22 0.5.23 1.0.1 --replay
 
@@ -24,7 +24,7 @@ from releases import recording
 from releases.trees import DIGESTS, Trees, fetch, folders_of, locate
 from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher import interfaces, matching, source
-from sglang_vl_fastpath.patcher.records import Patch, guarding, package_of
+from sglang_vl_fastpath.patcher.records import Patch, package_of
 
 TARGETS = list(dict.fromkeys(target for patch in RECORDS for target in patch.digested))
 
@@ -81,8 +81,7 @@ def is_lost(patch: Patch, old: Trees, new: Trees) -> bool:
     def digest(target: str, trees: Trees) -> str | None:
         return source.digest(trees[package_of(target)].folder, target)
 
-    traits = matching.load(DIGESTS)["sglang"].get(old["sglang"].version, {"traits": {}})["traits"]
-    return any(digest(target, old) != digest(target, new) for target in guarding(patch, traits)) or any(
+    return any(digest(target, old) != digest(target, new) for target in patch.digested) or any(
         fits(protocol, old) and not fits(protocol, new) for protocol in patch.reads
     )
 
@@ -110,9 +109,6 @@ def parse_arguments() -> argparse.Namespace:
         "--only", nargs="+", choices=names, default=names, metavar="PATCH", help="record or replay just these"
     )
     parser.add_argument(
-        "--trait", action="append", default=[], metavar="NAME=yes|no", help="for a new record"
-    )
-    parser.add_argument(
         "--absent", nargs="+", default=[], metavar="TARGET", help="that the release does without"
     )
     parser.add_argument("--version", help="the name under which to record a source tree")
@@ -138,7 +134,7 @@ def main() -> int:
         if args.record:
             chosen = [patch for patch in RECORDS if patch.name in args.only]
             try:
-                recorded = recording.add(matching.load(DIGESTS), trees, chosen, args.trait, args.absent)
+                recorded = recording.add(matching.load(DIGESTS), trees, chosen, args.absent)
             except recording.Refused as refusal:
                 sys.exit(f"not recorded: {refusal}")
             DIGESTS.write_text(json.dumps(recorded, indent=1) + "\n")

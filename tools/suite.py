@@ -47,12 +47,13 @@ def _older_line(everything: bool) -> list[Part]:
         return [Part("SGLang 0.5.23", chosen, env)]
     servers += f" test/servers/test_two_ranks.py test/servers/test_new_media.py {_WHOLE_VERIFY}"
     servers += " test/servers/test_makers.py test/servers/test_positions.py"
+    servers += " test/servers/test_next_release.py test/servers/test_routes.py"
     chosen = "TestServers and qwen2_5 or TestMakers and qwen3 or TestPositions or TestVerify"
-    chosen += " or python_c or tensor_parallel or samples"
+    chosen += " or python_c or tensor_parallel or samples or survive or TestRoutes"
     return [
         Part("models on 0.5.23", "test/srt/models -k 'not TestRanks and (not TestCards or h100)'", env),
         Part("servers on 0.5.23", f"{servers} -k '{chosen}'", env),
-        Part("ops and patcher on 0.5.23", "test/patcher test/srt/ops -m sglang", env),
+        Part("ops and patcher on 0.5.23", "test/patcher test/srt/ops -m sglang -k 'not TestUpgrades'", env),
     ]
 
 

@@ -129,6 +129,11 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
         logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
     own = [row for row in everything if role in _engine.record(row.name).roles or row.name in bypassed]
     _log(role, model, own, foreign)
+    if unfixed := [row.name for row in own if row.kind == "fix" and row.state == "skipped"]:
+        logger.warning(
+            "where SGLang misreads media, answers will be stock's, since these fixes are not in force: %s.",
+            ", ".join(unfixed),
+        )
     if (
         "PROMETHEUS_MULTIPROC_DIR" in os.environ
         and load(upstream.Observing).get_observability().enable_metrics

@@ -47,7 +47,8 @@ def resolve(flags: Sequence[str]) -> Resolved:
 def _processor(arguments: Any, hf_config: Any) -> object:
     from sglang.srt.managers.tokenizer_manager import get_processor
 
-    if (family := describing.processor_family(hf_config.architectures)) is None:
+    family = describing.processor_family(hf_config.architectures)
+    if family is None:
         return None
     whole = get_processor(
         arguments.tokenizer_path or arguments.model_path,

@@ -35,11 +35,13 @@ def of_processor(hf_config: Any, owner: Any) -> Model:
     """Just what the patches of the HTTP process ask about."""
     kind = load(upstream.Context).get_disagg()
     model = Model(hf_config.model_type, on_an_encoder=kind.encoder_only, has_encoders=kind.language_only)
-    if (family := processor_family(hf_config.architectures)) is None:
+    family = processor_family(hf_config.architectures)
+    if family is None:
         return model
     model = model._replace(processor=family.processor_class)
     # An encoder server has one only from us, and a token-space processor has none.
-    if (whole := getattr(owner, "_processor", None) or getattr(owner, "fastpath_whole", None)) is None:
+    whole = getattr(owner, "_processor", None) or getattr(owner, "fastpath_whole", None)
+    if whole is None:
         return model
     parts = (whole, getattr(whole, "image_processor", None), getattr(whole, "video_processor", None))
     return model._replace(parts=tuple(type(part).__name__.removeprefix("ExactGpu") for part in parts))

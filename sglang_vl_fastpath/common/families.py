@@ -1,11 +1,12 @@
 """What sets the model families apart: one record for each processor, and one for each tower."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from sglang_vl_fastpath.common.model import ELSEWHERE, Model
 from sglang_vl_fastpath.common.naming import inside
-from sglang_vl_fastpath.patcher.records import Models
+from sglang_vl_fastpath.patcher.records import Models, Trait
 
 
 class ProcessorFamily(NamedTuple):
@@ -51,7 +52,7 @@ class TowerFamily(NamedTuple):
     activation: tuple[str, ...] = ()
     relies_on: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
-    traits: tuple[str, ...] = ()
+    traits: Mapping[str, Trait] = MappingProxyType({})
     base: str | None = None  # the family from which its model and its tower inherit
 
     @property
@@ -147,6 +148,8 @@ WHOLE_PROCESSORS = {name: family for family in PROCESSORS for name in family.who
 _UTILS = "sglang.srt.models.utils"
 _COORDINATES = inside(_UTILS, "merge_block_positions", "RotaryPosMixin.rot_pos_ids")
 _ROTARY_TABLE = "sglang.srt.layers.rotary_embedding.base:RotaryEmbedding.get_cos_sin"
+_QWEN2_5_FORWARD = "sglang.srt.models.qwen2_5_vl:Qwen2_5_VisionTransformer.forward"
+_QWEN3_FORWARD = "sglang.srt.models.qwen3_vl:Qwen3VLMoeVisionModel.forward"
 TOWERS = {
     family.name: family
     for family in (
@@ -176,7 +179,9 @@ TOWERS = {
                 "sglang.srt.models.qwen2_5_vl:Qwen2_5_VisionTransformer.get_window_index",
             ),
             relies_on=("sglang.srt.models.qwen2_5_vl:Qwen2_5_VisionRotaryEmbedding",),
-            traits=("attention_spans_video",),
+            traits={
+                "attention_spans_video": Trait(_QWEN2_5_FORWARD, "repeat_interleave", is_an_absence=True)
+            },
         ),
         TowerFamily(
             "qwen3_vl",
@@ -200,7 +205,7 @@ TOWERS = {
             # Attention widens half-width rotary tables; we hand it the wide ones.
             relies_on=(_ROTARY_TABLE, "sglang.srt.layers.attention.vision:VisionAttention#cos"),
             reads=("Qwen3Tower",),
-            traits=("sdpa_takes_host_lengths",),
+            traits={"sdpa_takes_host_lengths": Trait(_QWEN3_FORWARD, "actual_seq_lengths_cpu")},
         ),
         TowerFamily(
             "glm4v",

@@ -1,4 +1,4 @@
-"""What all the folders use of SGLang, and the traits in which its releases differ.
+"""What all the folders use of SGLang.
 
 mypy holds the adapters to these Protocols. Before a patch is installed, SGLang's source is held to those
 that its record `reads`: a name that is gone, or a signature that no longer fits, skips the patch. A Protocol
@@ -10,17 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from sglang_vl_fastpath.patcher.interfaces import defined_in, used_in
+from sglang_vl_fastpath.patcher.interfaces import defined_in, load, used_in
 
 if TYPE_CHECKING:  # `status` reads this file, and must not load torch
     import torch
-
-# `tools/check_release.py --record` demands an answer to each. The patch that asks has a digest that pins it.
-TRAITS = {
-    "attention_spans_video": "Qwen2.5-VL's full attention spans a whole video, and not one frame",
-    "sdpa_takes_host_lengths": "Qwen3-VL gives SDPA the segments' ends as a list too",
-    "hashes_all_inputs": "an item's identity covers its features and its timing",
-}
 
 _SRT = "sglang.srt"
 
@@ -147,3 +140,8 @@ class Kinds(Protocol):
 @defined_in(f"{_SRT}.managers.mm_schedule")
 class Items(Protocol):
     MultimodalDataItem: type[Any]
+
+
+def hashes_all_inputs() -> bool:
+    """SGLang 0.5 knows some images by their file's bytes, and a video by its pixels without their timing."""
+    return hasattr(load(Items).MultimodalDataItem, "bind_processor_fingerprint")

@@ -31,7 +31,8 @@ class GraphCheck:
             for grid in self._grids(bucket):
                 pixels, indices = self._pixels(grid), buckets.pack(grid, bucket, self._flow.style)
                 replayed, eager = self._graphs.replay(pixels, bucket, indices), self._flow.run(pixels, grid)
-                if not (found := _distance(replayed, eager, grid)) <= self._tolerance:
+                found = _distance(replayed, eager, grid)
+                if not found <= self._tolerance:
                     return (
                         f"the graph for {bucket.patches} patches is {found:.3g} from the eager tower on "
                         f"{len(grid)} image(s), and rounding explains {self._tolerance:.3g}"

@@ -52,7 +52,8 @@ class TowerGraphs:
     def replay(self, pixels: torch.Tensor, bucket: Bucket, indices: np.ndarray) -> torch.Tensor:
         assert self._output is not None
         with self._lock:
-            if (stream := torch.cuda.current_stream(self.flow.device)) != self._stream:
+            stream = torch.cuda.current_stream(self.flow.device)
+            if stream != self._stream:
                 stream.wait_stream(self._stream)  # the last replay may still be using the buffers
                 self._stream = stream
             self._load(pixels, bucket, indices)

@@ -65,7 +65,8 @@ def _checked_exactly(grid: np.ndarray) -> np.ndarray:
     if any(entry < 0 for row in rows for entry in row):
         raise ValueError("grid_thw has a negative entry")
     _check_total(sum(t * h * w for t, h, w in rows))
-    if (frames := sum(t for t, _, _ in rows)) > _INT32_MAX:
+    frames = sum(t for t, _, _ in rows)
+    if frames > _INT32_MAX:
         raise OverflowError(f"grid_thw has {frames} frames, more than int32 can count")
     return np.array([(t, h * w if t else 0, 1) for t, h, w in rows], np.int64).reshape(-1, 3)
 

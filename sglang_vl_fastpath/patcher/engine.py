@@ -112,7 +112,8 @@ class Engine:
 
     def why_stranded(self, patch: Patch, lost: Mapping[str, str]) -> str | None:
         """`lost` has the reason for each patch. A user knows no internal one, and gets its reason instead."""
-        if (names := patch.lacking(lost)) and self._records[names[0]].is_internal:
+        names = patch.lacking(lost)
+        if names and self._records[names[0]].is_internal:
             return lost[names[0]]
         return f"it {patch.lack(lost)}, which was skipped" if names else None
 

@@ -21,6 +21,14 @@ class Models(NamedTuple):
         return self.text
 
 
+class Trait(NamedTuple):
+    """It holds if the code of `target` has `word`, or with `is_an_absence` if it has not."""
+
+    target: str
+    word: str
+    is_an_absence: bool = False
+
+
 class Patch(NamedTuple):
     name: str
     kind: Literal["exact", "rounding", "fix"]
@@ -40,12 +48,10 @@ class Patch(NamedTuple):
     # Code that the patch calls, and whose behaviour an answer depends on. It must be as recorded.
     # `target#name` narrows that to the statements which mention `name`.
     relies_on: tuple[str, ...] = ()
-    # Target -> trait, for those of `relies_on` that matter only on a release with that trait.
-    only_with: Mapping[str, str] = _NONE
     # The Protocols that describe what else it uses. `Protocol@target` looks for the names in another place.
     reads: tuple[str, ...] = ()
-    # The traits that its adapters ask for, each with the Protocols that only a release with that trait has.
-    traits: Mapping[str, tuple[str, ...]] = _NONE
+    # What its adapters must know of the release at hand.
+    traits: Mapping[str, Trait] = _NONE
     # A function that returns whether the loaded code behaves as the patch assumes.
     probe: str | None = None
 
@@ -92,11 +98,6 @@ class Patch(NamedTuple):
 
     def lack(self, lost: Container[str]) -> str | None:
         return f"needs {' or '.join(names)}" if (names := self.lacking(lost)) else None
-
-
-def guarding(patch: Patch, traits: Mapping[str, bool]) -> list[str]:
-    """The targets whose digests count on a release with these traits."""
-    return [t for t in patch.digested if t not in patch.only_with or traits.get(patch.only_with[t])]
 
 
 def check_dependencies(patches: Sequence[Patch]) -> None:

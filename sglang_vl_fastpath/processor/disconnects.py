@@ -40,7 +40,8 @@ def note_client(
 
 
 async def while_connected(request: upstream.Request, work: Awaitable[_T]) -> _T:
-    if (client := clients.get(str(request.rid))) is None:
+    client = clients.get(str(request.rid))
+    if client is None:
         return await work
     task, caller = asyncio.ensure_future(work), asyncio.current_task()
     assert caller is not None

@@ -75,7 +75,8 @@ def _opened(job: Job, content: object, fixes: set[str]) -> Image.Image | None:
 
 
 def _loaded(job: Job, content: object) -> Pixels:
-    if (pixels := _as_a_plain_png(job, content)) is not None:
+    pixels = _as_a_plain_png(job, content)
+    if pixels is not None:
         if pixels.shape[2] == 3:
             return torch.from_numpy(pixels).permute(2, 0, 1)
         content = Image.fromarray(pixels)  # which shares the memory

@@ -122,9 +122,19 @@ def url_of(given: object) -> object:
 
 
 def for_all(request: upstream.Request | None, kind: str) -> Options:
+    return {
+        key: value for source in sources_for(request, kind) for key, value in picked(source, kind).items()
+    }
+
+
+def sources_for(request: upstream.Request | None, kind: str) -> tuple[object, ...]:
+    """The places with options for all of a request's items. A later one wins."""
     general = _mapping(getattr(request, "mm_processor_kwargs", None))
-    sources = (general, general.get(f"{kind}s_kwargs"), getattr(request, FIELDS[kind], None))
-    return {key: value for source in sources for key, value in picked(source, kind).items()}
+    return general, general.get(f"{kind}s_kwargs"), getattr(request, FIELDS[kind], None)
+
+
+def names_for(kind: str) -> tuple[str, ...]:
+    return *_FOLLOWED[kind], *_REFUSED[kind], *_OF_A_KIND[kind], *_OTHERS
 
 
 def of_one(shared: Options, place: int, count: int) -> Options:
@@ -138,8 +148,7 @@ def of_one(shared: Options, place: int, count: int) -> Options:
 
 def picked(source: object, kind: str) -> Options:
     given = _mapping(source)
-    names = (*_FOLLOWED[kind], *_REFUSED[kind], *_OF_A_KIND[kind], *_OTHERS)
-    found = {key: given[key] for key in names if given.get(key) is not None}
+    found = {key: given[key] for key in names_for(kind) if given.get(key) is not None}
     return {key: value for key, value in found.items() if key != "detail" or value == "low"}
 
 

@@ -102,7 +102,8 @@ def _count(
 ) -> figures.Savings:
     """A fix counts for each item that it shaped, whether that was made now or found."""
     for one, part in zip(wanted, parts):
-        if (fixes := one.fixes | part.fixes) and not is_warm_up(one.url):
+        fixes = one.fixes | part.fixes
+        if fixes and not is_warm_up(one.url):
             job.switches.count(fixes)
     made, passing = (
         {task.key for task in tasks},

@@ -100,7 +100,8 @@ def _with_own_ids(context: Context, prompt: Prompt, ids: list[int]) -> Prompt | 
     """Stock decodes them and tokenises the text again, which does not always give the same ids."""
     if context.stock_keeps_ids:
         return prompt._replace(ids=ids)
-    if (again := context.encode(prompt.text)) == ids:
+    again = context.encode(prompt.text)
+    if again == ids:
         return prompt._replace(ids=ids)
     if "own_ids" in context.fixes:
         return prompt._replace(ids=ids, fixes=prompt.fixes | {"own_ids"})

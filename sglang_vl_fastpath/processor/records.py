@@ -229,7 +229,8 @@ PROCESSOR_PATCHES = (
         why="Stock copies features through a fresh mapping, one page fault at a time, on the event loop.",
         retire_when="stock writes to the segment, or preprocesses into it",
         module=_TRANSPORT,
-        replaces={f"{_TRANSPORT}:ShmPointerMMData.__init__": here("transport:share")},
-        takes_over=inside(_TRANSPORT, "ShmPointerMMData._create_posix_segment"),
+        wraps={f"{_TRANSPORT}:ShmPointerMMData.__init__": here("transport:share")},
+        bypasses=inside(_TRANSPORT, "ShmPointerMMData._create_posix_segment"),
+        reads=protocols("Transport"),
     ),
 )

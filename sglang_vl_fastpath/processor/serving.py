@@ -11,6 +11,7 @@ from sglang_vl_fastpath.processor import (
     grid_limit,
     identity,
     items,
+    new_options,
     pipeline,
     prompt,
     short_way,
@@ -53,6 +54,9 @@ async def _by_our_path(call: Call, setup: Setup, job: Job) -> Output | None:
     """None, before anything is read, for a request that is left to SGLang."""
     if call.preprocessed or call.request.audio_data or not call.has_a_prompt or not any(call.media.values()):
         call.leave("the media is preprocessed, or is neither images nor videos")
+        return None
+    if option := new_options.of_a_request(call):
+        call.leave(f"the request sets {option}, an option of SGLang's that we do not know")
         return None
     wanted = [
         one

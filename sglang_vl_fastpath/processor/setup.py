@@ -134,7 +134,7 @@ def _placement(owner: upstream.Processor, has_videos: bool) -> Placement:
         decodes_video_on_the_card=getattr(owner, "gpu_video_decode", True)
         and owner.video_preprocessing_device != "cpu",
         keeps_features_on_the_card=owner.keep_mm_features_on_device,
-        retries_on_the_cpu=owner.retry_on_cpu_after_gpu_oom,
+        retries_on_the_cpu=getattr(owner, "retry_on_cpu_after_gpu_oom", False),
         dtype=getattr(owner, "_pixel_values_dtype", None),
         pool=owner._temporary_fast_processor_cuda_pool,
         has_a_pool_per_call=opens_pools and not hasattr(home, "_fast_processor_cuda_pools"),
@@ -157,7 +157,8 @@ def _has_known_receivers(patch: AppliedPatch) -> bool:
 
 def _takes_bytes(switches: Switches) -> bool:
     """Whether the schedulers are known to read bytes, which they say only after this process has started."""
-    if (patch := switches.patches.get("byte_pixels")) is None:
+    patch = switches.patches.get("byte_pixels")
+    if patch is None:
         return False
     if doubt := "it needs this family's pixels patch" if "pixels" not in switches else _doubt(patch):
         patch.stand_by(doubt)

@@ -71,8 +71,10 @@ async def _compare(twin: Any, patch: AppliedPatch, setup: Setup, switches: Switc
         stock = partial(twin.process_mm_data_async, media["image"], text, request)
         try:
             expected = await _contents(twin, stock)
-        except Exception:  # as without FFmpeg, or under settings that only a fix makes work
-            continue
+        except Exception as error:
+            if media["video"] or twin.image_config:  # without FFmpeg, or under settings that need a fix
+                continue
+            return f"SGLang's processor raised {error!r:.200}"
         call = Call(twin, patch, setup.family, switches, text, media, request)
         try:
             found = await _contents(twin, partial(serving.serve, call, setup, _left_to_stock))

@@ -25,6 +25,7 @@ from sglang_vl_fastpath.common.upstream import (  # noqa: F401
     Items,
     Kinds,
     Roles,
+    hashes_all_inputs,
 )
 from sglang_vl_fastpath.patcher.interfaces import defined_in, load
 
@@ -146,7 +147,6 @@ class Processor(Protocol):
     video_preprocessing_device: str | None
     disable_fast_image_processor: bool
     keep_mm_features_on_device: bool
-    retry_on_cpu_after_gpu_oom: bool
     cudaipc_mmfeature_pool: IpcPool
 
     async def process_mm_data_async(
@@ -288,11 +288,6 @@ def check_decoded_bytes(size: int) -> None:
 def turns_photos() -> bool:
     """Whether SGLang's loader follows a photo's orientation, which it does from 1.0 on."""
     return "apply_exif_orientation" in inspect.signature(load(ImageLoader).load_image).parameters
-
-
-def hashes_all_inputs() -> bool:
-    """SGLang 0.5 knows some images by their file's bytes, and a video by its pixels without their timing."""
-    return hasattr(load(Items).MultimodalDataItem, "bind_processor_fingerprint")
 
 
 # Sending and keeping

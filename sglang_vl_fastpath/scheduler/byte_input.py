@@ -16,7 +16,7 @@ from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.scheduler import features
-from sglang_vl_fastpath.scheduler.upstream import Encode, Item
+from sglang_vl_fastpath.scheduler.upstream import Encode, Item, hashes_all_inputs
 
 _IDENTIFYING = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 
@@ -32,7 +32,8 @@ def hidden(
         return items, encode
     blanks = [_with_feature(item, None) if table_of(item) else item for item in items]
     whole = dict(zip(map(id, blanks), items))
-    gathers = patch is not None and inherits_unchanged(encode, TOWERS["qwen3_vl"], QWEN3_GATHERING)
+    is_qwen3s_own = inherits_unchanged(encode, TOWERS["qwen3_vl"], QWEN3_GATHERING)
+    gathers = is_qwen3s_own and patch and patch.sibling("qwen3_gathering")
 
     def encode_bytes(chosen: list[Item]) -> object:
         some = [whole[id(blank)] for blank in chosen]
@@ -59,7 +60,7 @@ def identify(site: Site, self: Item) -> None:
     """SGLang 0.5 hashes a feature's bytes alone, and these mean nothing without the rest."""
     is_new = self.pad_value is None and self.hash is None
     site.original(self)
-    if is_new and not site.patch.traits["hashes_all_inputs"] and (table := table_of(self)):
+    if is_new and not hashes_all_inputs() and (table := table_of(self)):
         data = self.model_specific_data
         rest = repr([self.hash, *(data[name].tolist() if name in data else None for name in _IDENTIFYING)])
         self.set_hash(int.from_bytes(hashlib.sha256(table + rest.encode()).digest()[:8]))

@@ -89,7 +89,8 @@ def _wanted(model: Any, item: Item) -> _Wanted:
         item.modality.name.lower(),
         model.visual.spatial_merge_size**2,
     )
-    if (keeper := keeper_of(item)) is None and FIRST_PATCH not in data:
+    keeper = keeper_of(item)
+    if keeper is None and FIRST_PATCH not in data:
         return _Wanted(None, 0, total, total)
     [grid] = data[f"{kind}_grid_thw"].tolist()
     # A draft model has a tower of its own. SGLang 0.5 has only the hash, which leaves the grid out.

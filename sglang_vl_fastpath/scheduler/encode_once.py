@@ -97,7 +97,8 @@ def begin(patch: AppliedPatch, model: object, chunks: Sequence[Chunk], items: Se
 def finish(chunks: Sequence[Chunk], made: torch.Tensor | None) -> list[Pieces]:
     """Each chunk's rows, once stock's code has `made` those of the moved ranges."""
     counts = [chunk.made_rows for chunk in chunks]
-    if (found := 0 if made is None else len(made)) != sum(counts):
+    found = 0 if made is None else len(made)
+    if found != sum(counts):
         raise RuntimeError(f"The tower gave {found} rows for {sum(counts)} image or video tokens.")
     shares = [None] * len(chunks) if made is None else made.split(counts)
     return [chunk.take(share) for chunk, share in zip(chunks, shares)]

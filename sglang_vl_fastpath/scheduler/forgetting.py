@@ -41,7 +41,8 @@ def _after_new_weights(patch: AppliedPatch) -> None:
     held.drop_all()
     embedding_cache.forget()
     counting.forget()
-    if (fix := patch.sibling("fresh_embeddings")) and _empty_sglangs_cache():
+    fix = patch.sibling("fresh_embeddings")
+    if fix and _empty_sglangs_cache():
         fix.ran()
 
 

@@ -67,7 +67,8 @@ class _Steps(NamedTuple):
 
 
 def _why_not(patch: AppliedPatch, family: TowerFamily) -> str | None:
-    if (steps := patch.sibling(f"{family.name}_steps")) is None:
+    steps = patch.sibling(f"{family.name}_steps")
+    if steps is None:
         return f"the code of {family.tower_class} is not one that it knows"
     return next((why for trait, why in steps.record.idle_with.items() if steps.traits[trait]), None)
 
@@ -240,7 +241,8 @@ def _calls(wanted: Mapping[Hashable, list[_Steps]], budget: int) -> Iterator[lis
     for what, steps in ((what, steps) for what, some in wanted.items() for steps in some):
         while steps.rows:
             # A chunk as large as the budget may begin and end inside a step, and is still one call.
-            if (room := (budget - size) // steps.rows_each + 2) <= 0:
+            room = (budget - size) // steps.rows_each + 2
+            if room <= 0:
                 yield call
                 call, size = [], 0
                 continue

@@ -16,6 +16,22 @@ def pad_mm_tokens(site: Site, input_ids: array, mm_inputs: upstream.Inputs) -> a
     is_plain = isinstance(input_ids, array) and input_ids.typecode == "q"
     if not site.patch.takes(is_plain and _are_in_order(mm_inputs.mm_items, len(input_ids))):
         return site.original(input_ids, mm_inputs)
+    return _padded(input_ids, mm_inputs)
+
+
+def stock_pads_alike() -> bool:
+    """The probe: spans that are shorter and longer than an item's pad values, and a kind without a token."""
+    stock, kinds = load(upstream.Padding), load(upstream.Kinds).Modality
+    spans = {"IMAGE": [(1, 2)], "VIDEO": [(4, 14), (16, 20)], "AUDIO": [(22, 27)]}
+    make = load(upstream.Items).MultimodalDataItem
+    items = [make(modality=kinds[kind], offsets=some, hash=some[0][0]) for kind, some in spans.items()]
+    for item in items:
+        item.set_pad_value()
+    prompt = array("q", range(30)), stock.MultimodalInputs(mm_items=items, im_token_id=1, video_token_id=2)
+    return stock.pad_mm_tokens(*prompt) == _padded(*prompt)
+
+
+def _padded(input_ids: array, mm_inputs: upstream.Inputs) -> array:
     padded = input_ids[:]
     tokens = np.frombuffer(padded, np.int64)
     for item in mm_inputs.mm_items:

@@ -14,7 +14,8 @@ def limit(site: Site, self: upstream.Limiting, req: upstream.LimitedRequest) -> 
     media = req.multimodal_inputs
     if media is None or media.mrope_position_delta is None:
         return
-    if (ahead := int(media.mrope_position_delta.max())) <= 0:
+    ahead = int(media.mrope_position_delta.max())
+    if ahead <= 0:
         return
     most = max(self.model_config.hf_text_config.max_position_embeddings, self.model_config.context_len)
     needed, sampling = len(req.origin_input_ids) + ahead, req.sampling_params

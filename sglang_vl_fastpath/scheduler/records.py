@@ -47,7 +47,7 @@ def _here(name: str) -> str:
 
 def _steps(family: TowerFamily) -> Patch:
     """Changes nothing. It is applied if the tower is one that we know to keep its time steps apart."""
-    idle_with = {name: _SPANNING for name in family.traits if name == "attention_spans_video"}
+    spanning = {name: trait for name, trait in family.traits.items() if name == "attention_spans_video"}
     return Patch(
         f"{family.name}_steps",
         "exact",
@@ -59,8 +59,8 @@ def _steps(family: TowerFamily) -> Patch:
             f"{family.module}:{family.tower_class}.forward",
             f"{family.definer.module}:{family.definer.model_class}.get_video_feature",
         ),
-        traits=dict.fromkeys(idle_with, ()),
-        idle_with=idle_with,
+        traits=spanning,
+        idle_with=dict.fromkeys(spanning, _SPANNING),
         is_internal=True,
     )
 
@@ -203,19 +203,27 @@ _PATCHES = (
         why="Stock hashes, sends and uploads floats, which are up to eight times the size of the pixels.",
         retire_when="stock sends 8-bit patches, and normalises them on the device",
         module=_SCHEDULER,
-        replaces={_QWEN3_GATHERING[-1]: _here("byte_input:gather")},
         wraps={
             f"{_SCHEDULER}:Scheduler.get_init_info": _here("readiness:say_ready"),
             f"{_SCHEDULE}:MultimodalDataItem.set_pad_value": _here("byte_input:identify"),
         },
-        takes_over=_QWEN3_GATHERING[:-1],  # nobody else's hook may be given bytes
-        relies_on=inside(_SCHEDULE, "MultimodalDataItem.set_pad_value", "MultimodalDataItem.set_hash"),
         reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "Starting", "IpcProxy")),
-        traits={"hashes_all_inputs": ()},
         needs=_PIXELS,
         also_needs=(tuple(f"{f.prefix}_processor" for f in PROCESSORS), ("embedding",), ("launch",)),
-        uses=(*_PIXELS, "embedding"),
+        uses=(*_PIXELS, "embedding", "qwen3_gathering"),
         roles=("http", "scheduler"),
+    ),
+    Patch(
+        "qwen3_gathering",
+        "exact",
+        TOWERS["qwen3_vl"].models,
+        why="Qwen3-VL gathers its pixels itself, so a rank need expand only those that it encodes.",
+        retire_when="byte_pixels has gone",
+        module=_SCHEDULER,
+        replaces={_QWEN3_GATHERING[-1]: _here("byte_input:gather")},
+        takes_over=_QWEN3_GATHERING[:-1],  # nobody else's hook may be given bytes
+        needs=("byte_pixels",),
+        is_internal=True,
     ),
     Patch(
         "decode_mrope",
@@ -237,13 +245,11 @@ _PATCHES = (
         only("all that mark media with one placeholder token", lambda model: model.has_media),
         why="Stock builds a Python list and then a tensor for each span of placeholders.",
         retire_when="stock writes the pad values without a Python list",
-        module=_PADDING,
-        replaces={f"{_PADDING}:pad_mm_tokens": _here("padding:pad_mm_tokens")},
-        takes_over=(
-            f"{_PADDING}:_mm_placeholder_token_id",
-            "sglang.srt.managers.mm_schedule:MultimodalDataItem.padding_sequence",
-        ),
-        reads=protocols("PaddedItem", "Items"),
+        module=_SCHEDULER,
+        wraps={f"{_PADDING}:pad_mm_tokens": _here("padding:pad_mm_tokens")},
+        bypasses=(f"{_PADDING}:_mm_placeholder_token_id", f"{_SCHEDULE}:MultimodalDataItem.padding_sequence"),
+        reads=protocols("Padding", "PaddedItem", "Items", "Kinds"),
+        probe=_here("padding:stock_pads_alike"),
     ),
     Patch(
         "warm_up",

@@ -17,6 +17,7 @@ from sglang_vl_fastpath.common.upstream import (  # noqa: F401
     Items,
     Kinds,
     Roles,
+    hashes_all_inputs,
 )
 from sglang_vl_fastpath.patcher.interfaces import defined_in
 
@@ -151,6 +152,13 @@ class Launching(Protocol):
 @defined_in(f"{_SRT}.managers.mm_schedule:MultimodalDataItem")
 class PaddedItem(Protocol):
     def padding_values(self) -> Sequence[int]: ...
+
+
+@defined_in(f"{_SRT}.managers.mm_utils")
+class Padding(Protocol):
+    MultimodalInputs: Callable[..., Inputs]
+
+    def pad_mm_tokens(self, input_ids: Sequence[int], mm_inputs: Inputs) -> Sequence[int]: ...
 
 
 @defined_in(f"{_SRT}.multimodal.evs")

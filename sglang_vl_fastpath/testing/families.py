@@ -209,6 +209,7 @@ RELATIVES = {
 
 
 def family_named(name: str) -> Family:
-    if (family := (FAMILIES | RELATIVES).get(name)) is None:
+    family = (FAMILIES | RELATIVES).get(name)
+    if family is None:
         raise ValueError(f"unknown model family {name!r}; choose from {', '.join(FAMILIES | RELATIVES)}")
     return family

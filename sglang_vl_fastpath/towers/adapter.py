@@ -7,7 +7,7 @@ import torch
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.towers import coverage, kernels, upstream
-from sglang_vl_fastpath.towers.plan import Plan, flow_class, kept_on, plan_for
+from sglang_vl_fastpath.towers.plan import TowerPlan, flow_class, kept_on, plan_for
 
 
 def built(site: Site, tower: upstream.Tower, *args: object, **kwargs: object) -> Any:
@@ -40,8 +40,11 @@ def forward(site: Site, tower: upstream.Tower, x: torch.Tensor, grid_thw: object
     return site.original(tower, x, grid_thw)
 
 
-def _replay(plan: Plan, patch: AppliedPatch, x: torch.Tensor, grid: list[list[int]]) -> torch.Tensor | None:
-    if (graphs := plan.graphs) is None:
+def _replay(
+    plan: TowerPlan, patch: AppliedPatch, x: torch.Tensor, grid: list[list[int]]
+) -> torch.Tensor | None:
+    graphs = plan.graphs
+    if graphs is None:
         patch.step_aside(str(plan.why_eager))
     elif torch.cuda.is_current_stream_capturing():
         patch.step_aside("someone else is capturing a graph")

@@ -65,7 +65,8 @@ def why_not_a_graph(flow: PatchedFlow) -> str | None:
     inner = list(flow.tower.modules())[1:]  # hooks on the tower itself run around a replay
     if flow.device.type != "cuda":
         return "the tower is not on a GPU"
-    if (backend := backend_of(flow.tower)) not in _CAPTURABLE:
+    backend = backend_of(flow.tower)
+    if backend not in _CAPTURABLE:
         return f"{backend} cannot be captured"
     if any(map(is_quantised, inner)):  # a scale for a whole tensor would let the padding reach real rows
         return "the tower is quantised"
@@ -73,7 +74,8 @@ def why_not_a_graph(flow: PatchedFlow) -> str | None:
         return "the tower is sharded across ranks"
     if torch.is_grad_enabled():
         return "gradients are on"
-    if (foreign := first_foreign(inner)) is not None:
+    foreign = first_foreign(inner)
+    if foreign is not None:
         return f"the tower's {type(foreign).__name__} is hooked or replaced"
     if flow.interpolation and not flow.kernels.adds_positions:
         return f"stock interpolates the position table, in place of {flow.family.name}_pos_embed"

@@ -21,7 +21,8 @@ from sglang_vl_fastpath.towers.plan import Captured, kept_on, plan_for
 
 def after_loading(site: Site, model: Any, *args: object, **kwargs: object) -> None:
     site.original(model, *args, **kwargs)
-    if (tower := getattr(model, "visual", None)) is not None:
+    tower = getattr(model, "visual", None)
+    if tower is not None:
         if reason := _why_no_media(model):
             site.patch.stand_by(reason)
         else:
@@ -34,7 +35,8 @@ def capture(patch: AppliedPatch, tower: upstream.Tower, sizes: Sequence[int]) ->
     """Give the tower graphs for these numbers of patches, or say why it has none."""
     name = type(tower).__module__.rpartition(".")[2]
     is_ours = name in TOWERS and type(tower).__name__ == TOWERS[name].tower_class
-    if not (layout := is_ours and patch.sibling(f"{name}_layout")):
+    layout = is_ours and patch.sibling(f"{name}_layout")
+    if not layout:
         patch.stand_by(f"no layout patch serves {type(tower).__name__}")
         return
     kept = kept_on(tower)

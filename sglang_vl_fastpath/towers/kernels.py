@@ -102,7 +102,8 @@ def _add_norm(tower: upstream.Tower, helpers: Helpers) -> AddNorm | str:
         inner = list(tower.modules())[1:]
         is_plain = first_foreign(inner) is None and not any(map(is_quantised, inner))
         return add_norm.with_our_kernel_unchecked if is_plain else add_norm.with_our_kernel
-    if (rms := _as_rms_norm(norms[0])) is None:
+    rms = _as_rms_norm(norms[0])
+    if rms is None:
         return "SGLang has no fused add-LayerNorm here; on a GPU, +triton brings one"
     if not _is_one_kernel(rms):
         return "SGLang's RMSNorm is not a fused kernel here; on a GPU, +triton brings one"

@@ -36,7 +36,7 @@ class Captured(NamedTuple):
 class Kept:
     """What lasts between a tower's calls. It lives on the tower, so that it goes when the tower does."""
 
-    plan: "Plan | None" = None
+    plan: "TowerPlan | None" = None
     captured: Captured | None = None
     why_no_graphs = "none were captured for this tower"
 
@@ -45,7 +45,7 @@ class Kept:
         return Kept, ()
 
 
-class Plan:
+class TowerPlan:
     def __init__(self, conditions: Conditions, kept: Kept) -> None:
         tower, layout, helpers, _ = self.conditions = conditions
         kind = flow_class(layout.record.name)
@@ -67,11 +67,11 @@ class Plan:
         return conditions == self.conditions and self.structure.is_unchanged() and self.weights.are_in_place()
 
     def _find_graphs(self, kept: Kept) -> str | None:
-        if not (patch := self.conditions.helpers.graph):
+        patch = self.conditions.helpers.graph
+        if not patch:
             return None
-        if (old := kept.captured) and not (
-            old.modules == self.structure.modules and old.weights.are_in_place()
-        ):
+        old = kept.captured
+        if old and not (old.modules == self.structure.modules and old.weights.are_in_place()):
             kept.captured = None  # for good, since no request may wait for a capture
             kept.why_no_graphs = "the tower's weights have moved since its graphs were captured"
             patch.stand_by(kept.why_no_graphs)
@@ -96,7 +96,7 @@ def kept_on(tower: upstream.Tower) -> Kept:
     return vars(tower).get(_ATTRIBUTE) or vars(tower).setdefault(_ATTRIBUTE, Kept())
 
 
-def plan_for(tower: upstream.Tower, layout: AppliedPatch) -> Plan:
+def plan_for(tower: upstream.Tower, layout: AppliedPatch) -> TowerPlan:
     modes = (
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cuda"),
@@ -106,6 +106,7 @@ def plan_for(tower: upstream.Tower, layout: AppliedPatch) -> Plan:
     )
     conditions = Conditions(tower, layout, kernels.helpers_of(flow_class(layout.record.name), layout), modes)
     kept = kept_on(tower)
-    if (plan := kept.plan) is None or not plan.holds(conditions):
-        plan = kept.plan = Plan(conditions, kept)
+    plan = kept.plan
+    if plan is None or not plan.holds(conditions):
+        plan = kept.plan = TowerPlan(conditions, kept)
     return plan

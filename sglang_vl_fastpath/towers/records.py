@@ -52,7 +52,7 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
             "Flags",
             *family.reads,
         ),
-        traits=dict.fromkeys(family.traits, ()),
+        traits=family.traits,
         uses=("rotary_angles",) * (family is _QWEN2_5),
     )
     yield Patch(

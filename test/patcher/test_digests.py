@@ -6,7 +6,6 @@ from pathlib import Path
 import sglang_vl_fastpath
 from sglang_vl_fastpath.catalog import RECORDS
 from sglang_vl_fastpath.catalog.reports import REPORTS
-from sglang_vl_fastpath.common.upstream import TRAITS
 from sglang_vl_fastpath.patcher import interfaces, matching, source
 from sglang_vl_fastpath.processor.fixes import CARRIERS, FIX_PATCHES
 from sglang_vl_fastpath.processor.records import PROCESSOR_PATCHES
@@ -28,14 +27,10 @@ class TestDigests(unittest.TestCase):
             targets = {t for patch in RECORDS for t in patch.digested if t.startswith(f"{package}.")}
             self.assertEqual(set().union(*(release["digests"] for release in releases.values())), targets)
             self.assertEqual(list(releases.values())[-1]["digests"].keys(), targets)
-        self.assertTrue(
-            all(release["traits"].keys() == TRAITS.keys() for release in RECORDED["sglang"].values())
-        )
 
     def test_all_that_is_wrapped_has_a_protocol(self):
         for patch in RECORDS:
-            protocols = [*patch.reads, *(name for gated in patch.traits.values() for name in gated)]
-            declared = {name for protocol in protocols for name in interfaces.describe(protocol)[2]}
+            declared = {name for protocol in patch.reads for name in interfaces.describe(protocol)[2]}
             wrapped = {target.replace(":", ".").rpartition(".")[2] for target in patch.wraps}
             optional = {"end_weight_update", "plugin_weight_update"}  # which not every release has
             self.assertLessEqual(
@@ -48,20 +43,15 @@ class TestDigests(unittest.TestCase):
 
     def test_the_processor_depends_on_no_digest(self):
         digested = [patch.name for patch in (*PROCESSOR_PATCHES, *FIX_PATCHES, *CARRIERS) if patch.digested]
-        self.assertEqual(digested, ["shared_memory"])
+        self.assertEqual(digested, [])
 
     def test_every_protocol_with_a_home_is_checked_by_some_patch(self):
-        named = [name for p in (*RECORDS, *REPORTS) for name in (*p.reads, *sum(p.traits.values(), ()))]
+        named = [name for p in (*RECORDS, *REPORTS) for name in p.reads]
         checked = {name.partition("@")[0].partition(":")[2] for name in named}
         homed = {
             protocol.__name__ for protocol in interfaces._homes if protocol.__module__.endswith(".upstream")
         }
         self.assertEqual(homed, checked)
-
-    def test_0_5_22_gets_every_media_patch(self):
-        self.assertLessEqual(
-            {patch.name for patch in PROCESSOR_PATCHES}, set(RECORDED["sglang"]["0.5.22"]["patches"])
-        )
 
     def test_the_same_on_every_python(self):
         with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ from parameterized import parameterized
 
 from sglang_vl_fastpath.patcher import metrics, source
 from sglang_vl_fastpath.patcher.engine import Engine
-from sglang_vl_fastpath.patcher.records import Patch
+from sglang_vl_fastpath.patcher.records import Patch, Trait
 
 CORE = '''
 def helper(x):
@@ -77,11 +77,14 @@ class TestEngine(unittest.TestCase):
         self.patch = patch._replace(
             replaces=dict.fromkeys(targets, f"{name}.adapters:negate"),
             reads=(f"{name}_protocols:Model@{core}:Model",),
-            traits={"is_old": ()},
+            traits={
+                "helps": Trait(f"{core}:function", "helper"),
+                "is_old": Trait(f"{core}:function", "x", True),
+            },
         )
         (root / f"{name}_protocols.py").write_text(PROTOCOLS)
         digests = {target: source.digest(self.folder, target) for target in self.patch.digested}
-        self.release = {"patches": ["negate", "extra"], "traits": {"is_old": False}, "digests": digests}
+        self.release = {"patches": ["negate", "extra"], "digests": digests}
         self.record = root / "digests.json"
         self.build()
 
@@ -199,15 +202,10 @@ class TestEngine(unittest.TestCase):
         self.build(probe=f"{self.name}.adapters:no")
         self.assert_skipped("trial run")
 
-    def test_traits_come_from_the_record_and_not_from_its_label(self):
-        self.build({"0.0.0.dev0": self.release})
+    def test_traits_come_from_the_code(self):
         self.engine.apply("on")
         self.load()
-        self.assertEqual(self.engine.applied("negate").traits, {"is_old": False})
-
-    def test_equal_code_with_other_traits(self):
-        self.build({"0.9": self.release | {"traits": {"is_old": True}}, "1.0": self.release})
-        self.assert_skipped("differ in is_old")
+        self.assertEqual(self.engine.applied("negate").traits, {"helps": True, "is_old": False})
 
     def test_the_advice_names_only_releases_that_the_patch_applies_to(self):
         self.build({"0.9": self.release | {"patches": ["extra"]}, "1.0": self.release})

@@ -64,14 +64,10 @@ class TestReleases(unittest.TestCase):
                 found[patch.name] = str(mismatch)
         return found
 
-    def record(self, answers, absent=()):
-        return recording.add(copy.deepcopy(RECORDED), self.trees, RECORDS, answers, absent)
-
-    def own_record(self):
-        version = importlib.metadata.version("sglang")
-        release = RECORDED["sglang"][version]
-        answers = [f"{name}={'yes' if value else 'no'}" for name, value in release["traits"].items()]
-        return answers, [target for target, digest in release["digests"].items() if not digest]
+    def record(self):
+        digests = RECORDED["sglang"][importlib.metadata.version("sglang")]["digests"]
+        absent = [target for target, digest in digests.items() if not digest]
+        return recording.add(copy.deepcopy(RECORDED), self.trees, RECORDS, absent)
 
     def test_a_changed_tree(self):
         tool = [TOOL, self.copy, "--against", self.installed]
@@ -101,7 +97,7 @@ class TestReleases(unittest.TestCase):
             ("CudaIpcTensorTransportProxy", MEDIA),
             ("rl_on_policy_target", ROUNDING | {"decode_mrope"}),
             ("_tc_kwargs", MEDIA),
-            ("release_mm_inputs_on_abort", {"encode_once"}),
+            ("release_mm_inputs_on_abort", {"embedding"}),
             ("_postprocess_mm_items_before_transport", MEDIA),
         ]
     )
@@ -122,22 +118,12 @@ class TestReleases(unittest.TestCase):
     def test_a_source_builds_version_does_not_choose_the_behaviour(self):
         before = self.traits()
         self.assertIn("attention_spans_video", before["qwen2_5_vl_layout"])
-        recorded = self.record(*self.own_record())
+        recorded = self.record()
         self.assertEqual(self.traits(recorded), before)
         recorded["sglang"] = {"0.0.0.dev0": recorded["sglang"]["0.0.0.dev0"]}
         self.assertEqual(self.traits(json.loads(json.dumps(recorded))), before)
 
-    def test_recording_demands_the_traits_and_refuses_a_known_wrong_one(self):
-        answers, absent = self.own_record()
-        self.assertRaisesRegex(
-            recording.Refused, "--trait attention_spans_video", self.record, answers[1:], absent
-        )
-        flipped = "attention_spans_video=" + ("no" if answers[0].endswith("yes") else "yes")
-        self.assertRaisesRegex(
-            recording.Refused, "differ in attention", self.record, [*answers, flipped], absent
-        )
-
     def test_recording_refuses_a_target_that_has_gone(self):
         self.rename("permute_inv", "invert")
         with self.assertRaisesRegex(recording.Refused, "gone(?s:.*)permute_inv"):
-            self.record(*self.own_record())
+            self.record()

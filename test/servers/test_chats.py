@@ -25,13 +25,12 @@ def agents(first_seed):
 
 
 class TestChats(ServerTestCase):
-    @parameterized.expand(["qwen2_5_vl", "qwen3_vl", "glm4v"])
-    def test_family(self, family):
-        self.check(family)
+    def test_qwen2_5_vl(self):
+        self.check("qwen2_5_vl")
 
-    @parameterized.expand([("qwen2_vl",), ("qwen3_vl", "--tp-size", "2")])
+    @parameterized.expand([("qwen3_vl",), ("glm4v",), ("qwen2_vl",), ("qwen3_vl", "--tp-size", "2")])
     @pytest.mark.rare
-    def test_qwen2_vl_and_two_ranks(self, family, *flags):
+    def test_the_other_families_and_two_ranks(self, family, *flags):
         self.check(family, *flags)
 
     def check(self, family, *flags):

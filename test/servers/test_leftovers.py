@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import uuid
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,8 @@ def held(server):
 
 def fill(server):
     body = requests_for(FAMILY)["both"]
-    for start in "abcd":
-        ask(server, body | {"text": start + body["text"]})
+    for _ in range(4):  # each with a start that the prefix cache does not have
+        ask(server, body | {"text": uuid.uuid4().hex + body["text"]})
 
 
 class TestLeftovers(ServerTestCase):

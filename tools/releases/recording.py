@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from releases.trees import Tree, Trees, folders_of
 from sglang_vl_fastpath.catalog import RECORDS
-from sglang_vl_fastpath.common.upstream import TRAITS
 from sglang_vl_fastpath.patcher import matching, source
 from sglang_vl_fastpath.patcher.matching import Recorded, Release
 from sglang_vl_fastpath.patcher.records import Patch, package_of
@@ -15,13 +14,11 @@ class Refused(Exception):
     pass
 
 
-def add(
-    recorded: Recorded, trees: Trees, chosen: Sequence[Patch], answers: Sequence[str], absent: Sequence[str]
-) -> Recorded:
-    """`answers` are NAME=yes or NAME=no, and `absent` the targets that the release is known to lack."""
+def add(recorded: Recorded, trees: Trees, chosen: Sequence[Patch], absent: Sequence[str]) -> Recorded:
+    """`absent` are the targets that the release is known to lack."""
     for package, tree in trees.items():
         known = recorded.setdefault(package, {})
-        release = known.get(tree.version) or Release(patches=[], traits={}, digests={})
+        release = known.get(tree.version) or Release(patches=[], digests={})
         names = {*release["patches"], *(patch.name for patch in chosen)}
         patches = [
             p for p in RECORDS if p.name in names and package in map(package_of, (p.module, *p.digested))
@@ -30,7 +27,6 @@ def add(
         may_lack = {*absent, *(target for digests in lacking for target in digests if not digests[target])}
         known[tree.version] = Release(
             patches=[patch.name for patch in patches],
-            traits=_traits(release["traits"], answers) if package == "sglang" else {},
             digests=_digests(package, tree, patches, may_lack),
         )
         recorded[package] = dict(
@@ -39,20 +35,6 @@ def add(
     for patch in chosen:
         _check(patch, trees, recorded)
     return recorded
-
-
-def _traits(known: dict[str, bool], answers: Sequence[str]) -> dict[str, bool]:
-    traits = {name: known[name] for name in TRAITS if name in known}
-    for answer in answers:
-        name, _, word = answer.partition("=")
-        if name not in TRAITS or word not in ("yes", "no"):
-            raise Refused(f"--trait takes NAME=yes or NAME=no, with one of {', '.join(TRAITS)}")
-        traits[name] = word == "yes"
-    if questions := [
-        f"\n  --trait {name}=yes|no  if {text}" for name, text in TRAITS.items() if name not in traits
-    ]:
-        raise Refused("read the release's code, and say how it behaves:" + "".join(questions))
-    return traits
 
 
 def _digests(package: str, tree: Tree, patches: Sequence[Patch], may_lack: set[str]) -> dict[str, str | None]:

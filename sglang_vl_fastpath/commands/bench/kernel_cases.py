@@ -19,7 +19,8 @@ DTYPE = torch.bfloat16
 def close(ours: Any, baseline: Any) -> None:
     """Within two roundings to bfloat16. The tests hold the exact bounds."""
     for pair in zip(ours, baseline) if isinstance(ours, tuple) else [(ours, baseline)]:
-        if not (found := distance(*(tensor.flatten()[: 1 << 24] for tensor in pair))) < 2**-7:
+        found = distance(*(tensor.flatten()[: 1 << 24] for tensor in pair))
+        if not found < 2**-7:
             raise AssertionError(f"the relative distance is {found:.3g}")
 
 

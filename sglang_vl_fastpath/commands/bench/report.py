@@ -35,7 +35,8 @@ def describe(row: Row) -> str:
         return ""
     if row.unit == "MiB":
         return _describe_difference(row)
-    if (ratio := row.ratio()) is None:
+    ratio = row.ratio()
+    if ratio is None:
         return "needs more rounds" if row.rounds < 2 else ""
     against = "; the medians point the other way, since the rounds disagree" * _is_against_medians(row, ratio)
     if not _has_an_interval(row, ratio):
@@ -50,7 +51,8 @@ def _is_against_medians(row: Row, ratio: Ratio) -> bool:
 
 
 def _describe_difference(row: Row) -> str:
-    if (difference := row.difference()) is None:
+    difference = row.difference()
+    if difference is None:
         return "needs more rounds"
     value, low, high = (f"{amount:+,.0f}" for amount in difference)
     return f"{value} MiB ({f'{low} to {high}' if row.rounds >= _FEWEST_ROUNDS else 'needs more rounds'})"

@@ -169,7 +169,8 @@ class Comparison:
             if not self.together:  # or the other sides' memory would count too
                 metrics["GPU memory in use", "MiB"] = after
         for (metric, unit), value in metrics.items():
-            if (key := (workload.name, metric, unit)) not in self._rows:
+            key = (workload.name, metric, unit)
+            if key not in self._rows:
                 self._rows[key] = Row(self.name, *key, {}, higher_is_better=unit in ("per s", "%"))
                 self._results.rows.append(self._rows[key])
             samples = self._rows[key].samples

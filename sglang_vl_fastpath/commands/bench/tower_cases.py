@@ -23,7 +23,8 @@ def _grid(family: str, sizes: list[tuple[int, int]], steps: int = 1) -> list[tup
 
 def _close(ours: torch.Tensor, stock: torch.Tensor) -> None:
     """Rounding to bfloat16 adds up over some thirty blocks. The tests hold the exact bound."""
-    if not (found := distance(ours, stock)) < 0.08:
+    found = distance(ours, stock)
+    if not found < 0.08:
         raise AssertionError(f"the relative distance is {found:.3g}")
 
 

@@ -33,7 +33,8 @@ def measure(
     except Exception as error:
         print(f"Nothing could be measured, since SGLang's own tower fails here: {error!r}", file=sys.stderr)
         return 2
-    if (stock := trial.sides[0]) not in trial.seconds or stock in trial.problems:
+    stock = trial.sides[0]
+    if stock not in trial.seconds or stock in trial.problems:
         why = trial.problems.get(stock, "this device is too slow for three minutes")
         print(f"Nothing could be measured: {why}.", file=sys.stderr)
         return 2

@@ -91,7 +91,8 @@ class Trial:
                 rows = [len(pixels) for pixels, _ in self.images.values() if len(pixels) <= SIZES[-1]]
                 parts.capture_graphs(tower, [min(size for size in SIZES if size >= n) for n in rows])
             for name, inputs in self.images.items():
-                if not (found := distance(tower(*inputs), self._expected[name])) <= _FARTHEST:
+                found = distance(tower(*inputs), self._expected[name])
+                if not found <= _FARTHEST:
                     self.problems[side] = f"DIFFERS from stock by {found:.2g} on {name}"
                     return
             if side.level is not STOCK and side.level.patch not in parts.used():

@@ -175,7 +175,8 @@ def chunked_prefill(family: str, patched: Patched) -> None:
     with patched("-tower_graph", "-qwen_mrope", "-glm_mrope", "-qwen3_image_mrope"):  # not compared here
         *ours, rows = prefill(0 if is_applied("encode_once") else 1 << 30)
     assert_identical(ours, stock, "the language model's input and the tower's")
-    if (found := distance(rows, stock_rows)) > _SLICES_BOUND:
+    found = distance(rows, stock_rows)
+    if found > _SLICES_BOUND:
         raise AssertionError(f"the tower's output for slices is {found:.3g} from that for the whole video")
 
 
@@ -193,7 +194,7 @@ def decode_positions(patched: Patched) -> None:
 
 
 def padding(patched: Patched) -> None:
-    from sglang.srt.managers import mm_utils
+    from sglang.srt.managers import mm_utils, scheduler  # noqa: F401 (the patch arrives with it)
 
     prompt = steps.prompt_to_pad([("IMAGE", 1, 50), ("VIDEO", 7, 33)])
     stock = mm_utils.pad_mm_tokens(*prompt)

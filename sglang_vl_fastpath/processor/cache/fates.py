@@ -46,12 +46,15 @@ class Fates:
             oldest = time.monotonic() - self._lifetime
             self.lost_bytes = sum(fate.size for fate in fates if fate.is_lost and fate.used_at > oldest)
 
-    def cause_of_a_miss(self, key: str) -> str:
+    def cause_of_a_miss(self, key: str, is_squeezed: bool) -> str:
         with self._lock:
-            if (fate := self._known.get(key)) is None:
+            fate = self._known.get(key)
+            if fate is None:
                 return "new"
             if time.monotonic() - fate.used_at >= self._lifetime:
                 return "expired"
+            if fate.outcome == "kept" and is_squeezed:
+                return "shared_memory_full"
             if fate.outcome in ("kept", "no_room") and not fate.is_lost:
                 fate.is_lost, self.lost_bytes = True, self.lost_bytes + fate.size
             return "evicted" if fate.outcome == "kept" else fate.outcome

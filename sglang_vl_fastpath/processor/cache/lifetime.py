@@ -65,7 +65,8 @@ async def flush(site: Site, self: upstream.Flushing, *args: object, **kwargs: ob
 
 
 async def _erase(processor: object) -> None:
-    if (sglangs := getattr(processor, "mm_preprocess_cache", None)) is not None:
+    sglangs = getattr(processor, "mm_preprocess_cache", None)
+    if sglangs is not None:
         sglangs.clear()
     for cache in list(caches):
         await asyncio.to_thread(cache.clear)  # giving back 4 GiB takes most of a second

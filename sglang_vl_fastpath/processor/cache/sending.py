@@ -25,7 +25,8 @@ def wrap(
         # If it has been evicted, its pages are still mapped for stock to copy.
         with contextlib.suppress(OSError):
             pointer = _linked(site.owner, file, value, precomputed_hash)
-            if (unsent := options.get("pending_handles")) is not None:
+            unsent = options.get("pending_handles")
+            if unsent is not None:
                 unsent.append(pointer)
             return pointer
     tensors = [

@@ -56,12 +56,14 @@ def identify(content: bytes | str) -> Source:
     """`content` is the media, or the path of a video."""
     if isinstance(content, bytes):
         return Source(None if _is_playlist(content) else hashlib.sha256(content).hexdigest(), content)
-    if (file := _open(content)) is None:
+    file = _open(content)
+    if file is None:
         return Source(None, None, content)  # the decoder will say what is wrong with it
     with file:
         if _is_playlist(os.pread(file.fileno(), 64, 0)):
             return Source(None, None, content)
-        if (size := os.fstat(file.fileno()).st_size) <= _MOST_IN_MEMORY:
+        size = os.fstat(file.fileno()).st_size
+        if size <= _MOST_IN_MEMORY:
             return identify(file.read(size))._replace(path=content)
         return Source(_digest(file, size), None, content, size)
 

@@ -40,6 +40,9 @@ class Store:
     def __init__(self, budget: int, workers: int = 1) -> None:
         self.budget = budget // workers
         self.evictions = self._evictions_taken = 0
+        self.is_squeezed = (
+            False  # whether its last eviction was for room in shared memory, and not its budget
+        )
         self._workers = workers
         self._folder = Folder(os.getppid() if workers > 1 else os.getpid())
         self._lock = threading.Lock()
@@ -68,7 +71,8 @@ class Store:
         for folder in self._folders():
             for name in set(names) - found.keys():
                 with contextlib.suppress(FileNotFoundError), open(folder / name, "rb") as file:
-                    if (inode := os.fstat(file.fileno()).st_ino) not in read:
+                    inode = os.fstat(file.fileno()).st_ino
+                    if inode not in read:
                         segment, shape, dtype, note = pickle.load(file)
                         read[inode] = _map(folder / segment, shape, dtype), note
                         segments.append(segment)
@@ -124,7 +128,8 @@ class Store:
         left = [lifetime]
         for segment, files in entries:
             with contextlib.suppress(FileNotFoundError):  # it is still being written, or has just gone
-                if (due := files.paths[0].stat().st_mtime + lifetime - time.time()) > 0:
+                due = files.paths[0].stat().st_mtime + lifetime - time.time()
+                if due > 0:
                     left.append(due)
                     continue
                 with self._lock:
@@ -169,6 +174,7 @@ class Store:
         if _free() < needed:  # requests in flight still hold what was evicted
             return False
         with self._lock:
+            self.is_squeezed &= self._entries.size + files.size <= self.budget
             self._entries.add(segment, files, is_proven)
         self._remove_evicted()
         return True
@@ -187,6 +193,7 @@ class Store:
                 if not self._entries.size:
                     return
                 self._entries.evict()
+                self.is_squeezed = True
             self._remove_evicted()
 
     def _remove_evicted(self) -> None:

@@ -75,7 +75,9 @@ class Visit:
                 found |= self._read([key for key in missing if key not in found])
                 missing = [key for key in missing if key not in found]
         self._has_hits = bool(found)
-        self._causes = {key: self._fates.cause_of_a_miss(key) for key in missing}
+        self._causes = {
+            key: self._fates.cause_of_a_miss(key, self.cache.store.is_squeezed) for key in missing
+        }
         if missing:
             self._flight = Flight(frozenset(missing))
             self.cache.in_flight.update(dict.fromkeys(missing, self._flight))
@@ -115,7 +117,8 @@ class Visit:
             return entry
         names, note = [key_of("item", entry.keys), *entry.keys], (entry.parts, entry.identity)
         self.pass_over(entry, "shared_memory_full")
-        if (kept := store.put(names, entry.feature.cpu(), note, self._epoch, is_proven)) is None:
+        kept = store.put(names, entry.feature.cpu(), note, self._epoch, is_proven)
+        if kept is None:
             return entry
         self.pass_over(entry, "kept")
         return replace(entry, feature=kept)

@@ -159,7 +159,8 @@ def _not_a_file(call: Call, detail: str) -> str | None:
 
 def _miscounted(call: Call) -> str | None:
     for kind, some in call.media.items():
-        if (pads := _text(call).count(call.family.pad(kind))) != len(some):
+        pads = _text(call).count(call.family.pad(kind))
+        if pads != len(some):
             return (
                 f"The prompt has {pads} {call.family.pad(kind)} for {len(some)} {kind}(s). "
                 "It needs exactly one for each, and none in the text itself."

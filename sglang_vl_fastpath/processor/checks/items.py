@@ -41,7 +41,8 @@ def _item_fault(call: Call, item: upstream.Item) -> str | None:
         return _embedding_fault(call, item.precomputed_embeddings, tokens)
     if item.format.name == "PRECOMPUTED_EMBEDDING" and (fault := _given_embedding_fault(call, item, tokens)):
         return fault
-    if (shape := _shape(item.feature)) is None or len(shape) != 2:
+    shape = _shape(item.feature)
+    if shape is None or len(shape) != 2:
         return (
             f"Preprocessed {kind} data must be a tensor with two dimensions, and not {_name(item.feature)}."
         )
@@ -67,9 +68,8 @@ def _given_embedding_fault(call: Call, item: upstream.Item, tokens: int) -> str 
     pixels = call.family.whole.image_processor
     if (_shape(item.feature) or ())[1:] == (3 * pixels.temporal_patch_size * pixels.patch_size**2,):
         return None  # which stock serves
-    if (fault := _embedding_fault(call, item.feature, tokens)) or (
-        item.is_image() and isinstance(call.family, Qwen25)
-    ):
+    fault = _embedding_fault(call, item.feature, tokens)
+    if fault or (item.is_image() and isinstance(call.family, Qwen25)):
         return fault
     return (
         "This model cannot take an embedding in the format precomputed_embedding. "
@@ -81,9 +81,11 @@ def _embedding_fault(call: Call, embedding: object, tokens: int) -> str | None:
     config = call.owner.hf_config
     levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
     width = config.get_text_config().hidden_size * levels
-    if (shape := _shape(embedding)) is None or len(shape) < 2 or shape[-1] != width:
+    shape = _shape(embedding)
+    if shape is None or len(shape) < 2 or shape[-1] != width:
         return f"A precomputed embedding must be a tensor with rows of {width}, and not {_name(embedding)}."
-    if (rows := torch.Size(shape[:-1]).numel()) < tokens:
+    rows = torch.Size(shape[:-1]).numel()
+    if rows < tokens:
         return f"The precomputed embedding has {rows} rows for the prompt's {tokens} media tokens."
     return None
 

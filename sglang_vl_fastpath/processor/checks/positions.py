@@ -17,7 +17,8 @@ def check(call: Call, output: upstream.Output, request: Any) -> None:
     if any(one.get("padded_input_ids") is not None for one in call.preprocessed):
         _check_own_padding(output)
         output.padded_input_ids = None  # the scheduler pads with the hashes of what was really sent
-    if (ahead := int(output.mrope_position_delta)) > 0:  # as after a long time-lapse, under `video_time`
+    ahead = int(output.mrope_position_delta)
+    if ahead > 0:  # as after a long time-lapse, under `video_time`
         _leave_room_to_decode(call, len(output.input_ids) + ahead, request)
 
 
@@ -59,11 +60,13 @@ def _check_own_padding(output: upstream.Output) -> None:
 
 def _leave_room_to_decode(call: Call, next_position: int, request: Any) -> None:
     """SGLang bounds a request's tokens, and not its positions, which here run ahead of them."""
-    if (room := _most_positions(call) - next_position) < 1:
+    room = _most_positions(call) - next_position
+    if room < 1:
         raise ValueError(
             f"The prompt needs {next_position} positions, and the model has {_most_positions(call)}. "
             "A video takes some for each second, so send a shorter one."
         )
     sampling = request.sampling_params or {}
-    if (asked := sampling.get("max_new_tokens", _USUAL_NEW_TOKENS)) is None or asked > room:
+    asked = sampling.get("max_new_tokens", _USUAL_NEW_TOKENS)
+    if asked is None or asked > room:
         request.sampling_params = sampling | {"max_new_tokens": room}

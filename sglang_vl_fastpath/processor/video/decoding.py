@@ -91,7 +91,8 @@ def _at_once(job: Job, clip: Clip, plan: Plan) -> torch.Tensor:
     else:
         frames = _on_a_full_card_too(job, clip.reader, numbers)
     frames = frames.permute(0, 3, 1, 2)
-    if (first := plan.first) is None:
+    first = plan.first
+    if first is None:
         return frames
     return pixels.retried_on_the_cpu(
         job, str(frames.device), lambda device: resize(frames.to(device), list(first.size), first.filter)

@@ -104,9 +104,11 @@ def _as_given(video: Any) -> Clip:
     rate = 0.0
     if isinstance(video[0], Mapping):
         video, metadata = load(upstream.GlmModule).preprocess_video_frames_sync(video)
-        if not (rate := metadata["fps"]):
+        rate = metadata["fps"]
+        if not rate:
             raise ValueError("The frames of a video need timestamps that rise.")
-    if (sides := _sides(video)) is None:
+    sides = _sides(video)
+    if sides is None:
         raise ValueError("A frame must be an RGB image.")
     return Clip(Probe(len(video), rate, sides, "given"), video)
 

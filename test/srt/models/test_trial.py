@@ -1,16 +1,20 @@
 """The trial that guards our processor: where SGLang behaves otherwise, it gets the requests."""
 
+import dataclasses
+import inspect
+import os
 import sys
 from unittest import mock
 
 import numpy as np
 from parameterized import parameterized
 
-from sglang_vl_fastpath.processor import trial
+from sglang_vl_fastpath.patcher.metrics import STOCK_CALLS
+from sglang_vl_fastpath.processor import new_options, trial
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
-from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, gif_clip, picture
 from support import TestCase, needs_sglang
 from support.faults import serving
 
@@ -72,6 +76,53 @@ class TestTrial(TestCase):
                 assert_identical(ours.prepared(*MEDIA), expected)
                 self.assertEqual(parts.used(), {"qwen_mrope"})
         self.assertRegex("\n".join(logs.output), f"qwen_processor is not used: in a trial, .*{named}")
+
+    def test_the_installed_release_has_no_option_that_we_do_not_know(self):
+        from sglang.srt.environ import envs
+        from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, ImageData, VideoData
+
+        for family in ("qwen3_vl", "glm4v"):
+            with serving(family, "on") as processor:
+                owner = processor.sglang
+            names = new_options._mentions(owner.fastpath_base).names
+            for records, known in (
+                ((GenerateReqInput, EmbeddingReqInput), new_options._OF_A_REQUEST),
+                ((ImageData, VideoData), new_options._OF_AN_ITEM),
+                ((type(owner.server_args),), new_options._OF_A_SERVER),
+            ):
+                self.assertLessEqual(
+                    {name for one in records for name in inspect.signature(one).parameters} & names, known
+                )
+            self.assertLessEqual(
+                {name for name in dir(envs) if name.isupper()} & names, new_options._OF_A_SERVER
+            )
+
+    def test_a_request_with_a_new_option_goes_to_sglang_and_is_counted(self):
+        from sglang.srt.managers.io_struct import ImageData
+
+        newer = dataclasses.make_dataclass("ImageData", [("tiles", int, 1)], bases=(ImageData,))
+        url = data_url(MEDIA[0][0])
+        with serving("qwen3_vl", "on") as processor, mock.patch.object(STOCK_CALLS, "add") as counter:
+            processor.prepared([newer(url)], images_config={"no_option_of_sglangs": 1})
+            counter.assert_not_called()
+            with self.assertLogs("sglang_vl_fastpath") as log:
+                processor.prepared([newer(url, tiles=4)])
+        counter.assert_any_call(1, "qwen_processor")
+        self.assertRegex(str(log.output), "the request sets tiles")
+
+    @parameterized.expand([("--mm-io-worker-num", {"mm_io_worker_num": 3}), ("SGLANG_IMAGE_MAX_PIXELS", {})])
+    def test_so_do_all_of_a_server_that_sets_one(self, name, options):
+        known = new_options._OF_A_SERVER - {name, *options}
+        with mock.patch.object(new_options, "_OF_A_SERVER", known):
+            with serving("qwen3_vl", "on") as processor:
+                self.assertIsNotNone(processor.sglang.fastpath)
+            self.enterContext(mock.patch.dict(os.environ, SGLANG_IMAGE_MAX_PIXELS="99999"))
+            with (
+                self.assertLogs("sglang_vl_fastpath") as log,
+                serving("qwen3_vl", "on", **options) as processor,
+            ):
+                self.assertIsNone(processor.sglang.fastpath)
+        self.assertRegex(str(log.output), f"the server sets {name}")
 
     def test_a_processor_is_sglangs_again_after_revert(self):
         import sglang_vl_fastpath
