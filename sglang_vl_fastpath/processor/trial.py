@@ -48,6 +48,7 @@ def _on_the_cpu(owner: Any, loaders: ThreadPoolExecutor) -> Any:
     base = owner.fastpath_base
     settings = {
         "__module__": base.__module__,
+        "fastpath_base": base,
         "gpu_image_decode": False,
         "gpu_video_decode": False,
         "video_preprocessing_device": "cpu",

@@ -30,7 +30,10 @@ class TestSettings(unittest.TestCase):
             ("off,+fixes,+triton,+qwen_mrope", {"qwen_mrope"}),
             (
                 "off,+fixes,+qwen_checks",
-                {"qwen_checks"} | FIXES - {"long_videos", "glm_server_limits"} - TOWER_FIXES,
+                {"qwen_checks"}
+                | FIXES
+                - {"long_videos", "glm_server_limits", "short_videos", "fresh_embeddings"}
+                - TOWER_FIXES,
             ),
             ("on,-qwen_mrope", DEFAULT - {"qwen_mrope"}),
             ("exact,+glm4v_norm", EXACT | {"glm4v_norm"}),

@@ -1,4 +1,4 @@
-"""The guards still guard: each change in a copy of SGLang is followed or caught, and harmless edits cost nothing."""
+"""Each change in a copy of SGLang is followed or caught, and harmless edits cost nothing."""
 
 import importlib.metadata
 import json
@@ -21,6 +21,8 @@ BASE, ITEMS, UTILS = (
     "managers/mm_utils.py",
 )
 ENTRY = "    ):\n        if (\n            not image_data\n"
+SEAM = "def process_mm_data_async(\n        self,\n        "
+BINDING = "        self._bind_cache_namespaces(mm_items)\n"
 GLM_FRAMES = "    frames = glm_decode_frames_at(vr, indices, video_config)\n"
 FLIP = """    ):
         if (request_obj.images_config or {}).get("upside_down"):
@@ -51,8 +53,8 @@ CHANGES = {
         "qwen2_5_vl",
         (
             BASE,
-            "        self._bind_cache_namespaces(mm_items)\n",
-            "        for one in mm_items:\n            one.model_specific_data['new'] = 1\n        self._bind_cache_namespaces(mm_items)\n",
+            BINDING,
+            "        for one in mm_items:\n            one.model_specific_data['new'] = 1\n" + BINDING,
         ),
         None,
     ),
@@ -60,8 +62,8 @@ CHANGES = {
         "qwen3_vl",
         (
             QWEN,
-            "        image_data: List[Union[str, bytes]],\n        input_text,\n",
-            "        input_text,\n        image_data,\n",
+            f"{SEAM}image_data: List[Union[str, bytes]],\n        input_text,\n",
+            f"{SEAM}input_text,\n        image_data,\n",
         ),
         "process_mm_data_async has another signature",
     ),
