@@ -129,7 +129,7 @@ class TestUpgrades(unittest.TestCase):
         for (name, (_, _, reason)), verdict in zip(CHANGES.items(), found):
             with self.subTest(name):
                 self.assertIsNone(verdict["difference"])
-                self.assertRegex(verdict["log"], reason or r"\A(using \w+\n)+\Z")
+                self.assertRegex(verdict["log"], reason or r"\A((using \w+|a video is decoded.*)\n)+\Z")
                 self.assertTrue(reason or "media_cache" in verdict["used"])
 
     def test_ten_harmless_edits_lose_nothing(self):

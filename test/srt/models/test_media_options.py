@@ -86,7 +86,7 @@ class TestImages(FixTestCase):
         with (
             serving(family, setting) as processor,
             mock.patch.object(image_steps, "resize", side_effect=AssertionError),
-            self.assertRaisesRegex(ValueError, "min_pixels would enlarge"),
+            self.assertRaisesRegex(ValueError, "enlarged to .* by min_pixels"),
         ):
             processor.prepared(images, images_config={"min_pixels": 12845056})
 
