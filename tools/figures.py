@@ -18,6 +18,7 @@ MODELS = {"qwen3_vl": "Qwen3-VL", "qwen2_5_vl": "Qwen2.5-VL", "glm4v": "GLM-4.1V
 _BLOCK = re.compile(r"(<!-- tools/figures.py writes (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _VIDEO, _TTFT = "text_beside_video", "TTFT median"
 _PASSES, _WAIT = "tower passes per item", "longest wait for the HTTP process"
+_CHATS, _TOKENS, _PNG = ("mixed_chat", "agent_window"), "prefilled tokens", "folder images"
 _HEAD = ("Stock, ms", "Ours, ms", "Gain (99% interval)")
 
 
@@ -26,8 +27,9 @@ def _rows(name: str) -> list[Row]:
     return Results.load(ROOT / f"docs/results/{name}.json").rows
 
 
-def _row(name: str, case: str, metric: str) -> Row:
-    return next(row for row in _rows(name) if (row.case, row.metric) == (case, metric))
+def _row(family: str, case: str, metric: str) -> Row:
+    rows = _rows("chats" if case in _CHATS else "png" if case == _PNG else family)
+    return next(row for row in rows if (row.name, row.case, row.metric) == (family, case, metric))
 
 
 def _cells(row: Row) -> list[str]:
@@ -36,7 +38,8 @@ def _cells(row: Row) -> list[str]:
 
 def _change(row: Row) -> str:
     scale, unit = (1000, " s") if row.unit == "ms" else (1, "")
-    change = " → ".join(f"{median(side) / scale:.2g}{unit}" for side in list(row.samples.values())[:2])
+    form = ".2g" if unit else ",.0f"
+    change = " → ".join(f"{median(side) / scale:{form}}{unit}" for side in list(row.samples.values())[:2])
     return change if (ratio := row.ratio()) and ratio.verdict == "better" else f"{change}, within noise"
 
 
@@ -46,10 +49,16 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def headlines() -> str:
     lines = {
-        "**One tower pass** for a 60-second 720p video: passes": (_VIDEO, _PASSES),
-        "Its time to first token, beside text clients": (_VIDEO, _TTFT),
-        "**Repeated media**: a new question on a 30-second video": ("same_video", _TTFT),
-        "**A free event loop**: another client's longest wait": (_VIDEO, _WAIT),
+        "Tokens prefilled for three chats that add videos and images in turn": ("mixed_chat", _TOKENS),
+        "TTFT in those chats": ("mixed_chat", _TTFT),
+        "Tower passes for three agents that each keep 3 of their 6 screenshots": (
+            "agent_window",
+            "tower passes",
+        ),
+        "TTFT for those agents": ("agent_window", _TTFT),
+        "TTFT for a new question on a 30-second video": ("same_video", _TTFT),
+        "Tower passes for a 60-second 720p video": (_VIDEO, _PASSES),
+        "Another client's longest wait beside that video": (_VIDEO, _WAIT),
     }
     rows = ([line, *(_change(_row(name, *key)) for name in MODELS)] for line, key in lines.items())
     return _table(["Stock → with the package", *MODELS.values()], rows)
@@ -58,9 +67,7 @@ def headlines() -> str:
 def servers() -> str:
     lines = {
         "A 60-second video's TTFT": (_VIDEO, _TTFT),
-        "The longest `/ping` beside it": (_VIDEO, _WAIT),
         "Text clients' P99 TTFT beside it": (_VIDEO, "text TTFT P99"),
-        "TTFT for a known video": ("same_video", _TTFT),
         "TTFT for 8 known pages": ("same_pages", _TTFT),
     }
     rows = [
@@ -68,26 +75,11 @@ def servers() -> str:
         for line, key in lines.items()
         for name, model in MODELS.items()
     ]
-    more = {"An agent's 12th screenshot": "agent_screenshots", "A new 1080p image": "image"}
+    more = {"TTFT for an agent's 12th screenshot": "agent_screenshots", "TTFT for a new 1080p JPEG": "image"}
     rows += [[line, "Qwen3-VL", *_cells(_row("qwen3_vl", case, _TTFT))] for line, case in more.items()]
+    png = _row("qwen3_vl", _PNG, "HTTP process CPU time a request")
+    rows.append(["HTTP CPU time for a new 1080p PNG", "Qwen3-VL", *_cells(png)])
     return _table(["Measure", "Model", *_HEAD], rows)
-
-
-def settings() -> str:
-    miss = _row("miss", "image", "HTTP process CPU time a request")
-    policy = [_row("policy", _VIDEO, metric) for metric in ("text TTFT P99", _TTFT)]
-    rows = [
-        [
-            "HTTP CPU time for a new image: floats without the cache, and `on` ([JSON](results/miss.json))",
-            *_cells(miss),
-        ],
-        [
-            "GLM's text P99: `on`, and with `shortest-prefill-first` ([JSON](results/policy.json))",
-            *_cells(policy[0]),
-        ],
-        ["The video's own TTFT in that run", *_cells(policy[1])],
-    ]
-    return _table(["Measure", "First, ms", "Second, ms", _HEAD[-1]], rows)
 
 
 def ops() -> str:
@@ -107,9 +99,7 @@ def ops() -> str:
     return _table(["Op", "Case", *_HEAD], rows)
 
 
-_TABLES: dict[str, Callable[[], str]] = {
-    table.__name__: table for table in (headlines, servers, settings, ops)
-}
+_TABLES: dict[str, Callable[[], str]] = {table.__name__: table for table in (headlines, servers, ops)}
 
 
 def page(file: Path) -> str:

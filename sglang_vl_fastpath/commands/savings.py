@@ -43,7 +43,7 @@ def _repeated(figures: Figures, ranks: int) -> Iterator[str]:
     for kind, patches in sorted(encoded.items()):
         share = f" ({again[kind] / patches:.0%})" if again[kind] else ""
         counts = f"{again[kind] / ranks:,.0f} of its {patches / ranks:,.0f}"
-        yield f"{kind.title()}s: the tower had seen {counts} patches before{share}."
+        yield f"{kind.title()}s: the tower had seen {counts} image patches before{share}."
     if "media_cache" not in figures.by("patch_applied", "patch"):
         yield "The media cache is off, so media that is prepared again is not counted."
     for cause, count in _misses(figures).items():

@@ -78,7 +78,7 @@ FIX_PATCHES = (
     _qwen_fix(
         "qwen3_video_size",
         _QWEN3,
-        "Stock resizes a video twice, first for another model's patches, and so makes it too small.",
+        "Stock resizes a video twice, first for another model's image patches, which makes it too small.",
         "stock calls `preprocess_qwen3_vl_video_sync` for these models",
     ),
     _qwen_fix(

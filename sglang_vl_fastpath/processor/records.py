@@ -127,7 +127,7 @@ def _stages(family: ProcessorFamily) -> Iterator[Patch]:
     )
     yield stage(
         "pixels",
-        "Stock turns pixels into patches through several float32 copies.",
+        "Stock turns pixels into image patches through several float32 copies.",
         "transformers normalises and reorders in one pass",
     )._replace(
         models=both(family.models, why_no_pixels),

@@ -27,7 +27,9 @@ def may_engage(patch: AppliedPatch) -> bool:
         doubt = f"SGLang's settings cannot be read ({error}). If every rank has it"
     if doubt is None or patch.is_named:
         return True
-    patch.warn(f"{doubt}, add +{patch.record.name} to the setting")
+    # `strict` asks for `encode_once`, without which a long video is slow, and not for a cache.
+    say = patch.warn if patch.record.name == "encode_once" else patch.stand_by
+    say(f"{doubt}, add +{patch.record.name} to the setting")
     return False
 
 

@@ -258,7 +258,7 @@ _PATCHES = (
             "Qwen2-VL, Qwen2.5-VL, and any tower with SGLang's compiled rotary embedding",
             lambda model: not (QWEN2_VL.why_not(model) and QWEN2_5_VL.why_not(model)),
         ),
-        why="The warm-up image has as many patches as the tower has heads, so the next compiles again.",
+        why="Stock's warm-up image has an unusual size, so the first real image waits for a compiler.",
         retire_when="stock warms the tower up with a size that equals none of its own",
         module=_ROTARY,
         wraps={f"{_ROTARY}:apply_rotary_pos_emb_native": _here("warm_up:rotary")},

@@ -144,7 +144,7 @@ CU_SEQLENS = Patch(
     "cu_seqlens",
     "exact",
     QWEN2_VL._replace(text="Qwen2-VL, Qwen3-VL in graph mode, GLM-Image"),
-    why="Stock wraps silently at 2^31 patches. The tower layouts use the same function.",
+    why="Stock wraps silently at 2^31 image patches.",
     retire_when="stock sums in int64 and checks the total",
     module=_UTILS,
     replaces={f"{_UTILS}:compute_cu_seqlens_from_grid_numpy": adapter("towers.boundaries:cu_seqlens")},

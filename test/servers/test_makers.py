@@ -1,8 +1,10 @@
 """The default setting on real servers, against transformers' own models fed as the model cards say."""
 
 import functools
+import math
 from itertools import groupby
 
+import pytest
 import torch
 from parameterized import parameterized
 from PIL import Image, ImageDraw
@@ -78,25 +80,37 @@ def positions(model, inputs):
     return found
 
 
+def differences(family, server):
+    """For each case, how far the five best logprobs are from the makers'. Another token count is infinite."""
+    processor = AutoProcessor.from_pretrained(parts.checkpoint(family))
+    model = AutoModelForImageTextToText.from_pretrained(parts.checkpoint(family), dtype=torch.float32)
+    feed, found = glms_inputs if family == "glm4v" else qwens_inputs, {}
+    for name, media in files(family).items():
+        body = answers.request(FAMILIES[family], *([f.read_bytes() for f in some] for some in media))
+        inputs, reply = feed(family, processor, body["text"], *media), server.post("/generate", body).json()
+        logits = model(**inputs, position_ids=positions(model, inputs)).logits[0, -1]
+        served = torch.tensor(answers.logprobs(reply)[0])
+        expected, best = logits.log_softmax(-1)[: len(served)].topk(5)
+        has_its_tokens = reply["meta_info"]["prompt_tokens"] == inputs["input_ids"].numel()
+        found[name] = float((served[best] - expected).abs().max()) if has_its_tokens else math.inf
+    return found
+
+
 class TestMakers(ServerTestCase):
     @parameterized.expand(TOWERS)
     def test_the_same_tokens_and_logprobs(self, family):
-        processor = AutoProcessor.from_pretrained(parts.checkpoint(family))
-        model = AutoModelForImageTextToText.from_pretrained(parts.checkpoint(family), dtype=torch.float32)
-        feed = glms_inputs if family == "glm4v" else qwens_inputs
         with server_for(family, "on,strict", "--dtype", "float32") as server:
-            for name, media in files(family).items():
-                with self.subTest(name):
-                    body = answers.request(
-                        FAMILIES[family], *([f.read_bytes() for f in some] for some in media)
-                    )
-                    inputs = feed(family, processor, body["text"], *media)
-                    logits = model(**inputs, position_ids=positions(model, inputs)).logits[0, -1]
-                    self.check(server.post("/generate", body).json(), inputs["input_ids"], logits)
+            found = differences(family, server)
+            self.assertLessEqual(max(found.values()), NEAR, found)
             self.assertIn(f"{family}_layout", set().union(*server.patches("using").values()))
 
-    def check(self, reply, ids, logits):
-        self.assertEqual(reply["meta_info"]["prompt_tokens"], ids.numel())
-        found = torch.tensor(answers.logprobs(reply)[0])
-        expected, best = logits.log_softmax(-1)[: len(found)].topk(5)
-        self.assertLessEqual(float((found[best] - expected).abs().max()), NEAR)
+
+@pytest.mark.rare
+class TestStock(ServerTestCase):
+    @parameterized.expand(TOWERS)
+    def test_where_it_agrees_with_the_makers(self, family):
+        """The README gives this count."""
+        with server_for(family, "off", "--dtype", "float32") as server:
+            found = differences(family, server)
+        agreeing = {name for name, difference in found.items() if difference <= NEAR}
+        self.assertEqual(agreeing, set(found) if family == "glm4v" else {"images"}, found)

@@ -131,7 +131,7 @@ def chart(results: Results, file: Path) -> None:
     )
     axes.set_ylim(len(labels), -1)
     axes.margins(x=0.12)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if axes.get_xlim()[1] < 100 else (1,)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_title(f"{results.hardware.get('cpu')}, {results.hardware.get('gpu') or 'no GPU'}", fontsize=10)

@@ -60,7 +60,7 @@ class TestAdvice(TestCase):
 
     @parameterized.expand(
         [
-            ({}, {"tp_size": 8}, "0 of its 1,000 patches(?s:.*)nothing to advise:"),
+            ({}, {"tp_size": 8}, "0 of its 1,000 image patches(?s:.*)nothing to advise:"),
             ({"cache_misses_total": 1}, {}, "too little media"),
             ({}, {"language_only": True}, "Encoder servers"),
             ({'patch_applied{patch="media_cache"}': None}, {}, "cache is off(?s:.*)nothing to advise"),
