@@ -3,13 +3,22 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import upstream
-from sglang_vl_fastpath.processor.limits import FIELDS, Options, for_all, of_one, picked, url_of
+from sglang_vl_fastpath.processor.limits import (
+    FIELDS,
+    Options,
+    for_all,
+    of_one,
+    picked,
+    that_set_a_limit,
+    url_of,
+)
 
 _KEPT_BY_STOCK = ("fps", "max_frames", "detail")  # inside `image_url` or `video_url`
 # The types of a part in OpenAI's two interfaces and in Anthropic's
@@ -27,6 +36,13 @@ class _Part(NamedTuple):
 
     @property
     def inside(self) -> Any:
+        if isinstance(
+            source := self.fields.get("source"), dict
+        ):  # Anthropic's, as SGLang turns it into a URL
+            return (
+                source.get("url")
+                or f"data:{source.get('media_type', 'image/png')};base64,{source.get('data')}"
+            )
         return self.fields.get(f"{self.kind}_url")
 
     @property
@@ -56,7 +72,7 @@ async def parse(site: Site, self: Any) -> object:
         return body
     messages = body.get("messages") or body.get("input")
     for part in _parts(messages):
-        for fields in (part.fields, part.inside):
+        for fields in (part.fields, part.fields.get("image_url")):
             if (
                 isinstance(fields, dict)
                 and fields.get("detail") == "original"
@@ -70,12 +86,25 @@ async def parse(site: Site, self: Any) -> object:
             and _acts(site, "dropped_media")
         ):
             part.fields.update(type="input_image", image_url=part.fields.pop("file_data"))
+    if "input" in body and site.patch.sibling("request_options"):
+        _hand_down_the_options(body)
     if "ollama" in getattr(self.scope.get("endpoint"), "__name__", ""):
         turns = messages if isinstance(messages, list) else [body]
         if any(isinstance(one, dict) and one.get("images") for one in turns) and _acts(site, "dropped_media"):
             refusal = "SGLang's Ollama routes leave images out. Send them to /v1/chat/completions."
             raise load(upstream.Http).HTTPException(400, refusal)
     return body
+
+
+def _hand_down_the_options(body: dict[str, Any]) -> None:
+    """The responses route drops a request's own, and keeps those of its parts."""
+    for kind in FIELDS:
+        shared, parts = (
+            for_all(SimpleNamespace(**body), kind),
+            [one for one in _parts(body["input"]) if one.kind == kind],
+        )
+        for place, part in enumerate(parts if shared else ()):
+            part.fields.update(of_one(shared, place, len(parts)) | picked(part.fields, kind))
 
 
 def _acts(site: Site, name: str) -> bool:
@@ -122,7 +151,7 @@ async def responses(
 
 def _with_options(item: Any, options: Options) -> object:
     item = item if is_dataclass(item) else load(upstream.Requests).VideoData(item)
-    return replace(item, preprocess_kwargs=options | (item.preprocess_kwargs or {}))
+    return replace(item, preprocess_kwargs=that_set_a_limit(options) | (item.preprocess_kwargs or {}))
 
 
 def _options_of(items: Sequence[object], kind: str, parts: Sequence[_Part]) -> list[Options]:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from PIL import ExifTags, Image, ImageSequence
 
 from sglang_vl_fastpath.processor.reading import UnusableImage
+from sglang_vl_fastpath.processor.switches import Switches
 
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_LARGEST_THUMBNAIL = 320  # pixels along a side
 _MOST_PAGES = 1000  # that are counted
 _IS_NO_PAGE, _IS_A_PAGE = 0b101, 0b10  # TIFF's flags for a thumbnail or a mask, and for one page of several
 _FAX_DOTS, _FAX_LINES = (200, 203, 204), (98, 100, 196, 391, 392, 400)  # in an inch
@@ -51,11 +53,12 @@ def _pixel_shape(image: Image.Image) -> float:
     return 1
 
 
-def only_page(image: Image.Image) -> int:
+def only_page(switches: Switches, image: Image.Image) -> int:
     """Its number among the pictures of a TIFF."""
     pages = list(_pages(image))
     image.seek(page := pages[0] if pages else 0)
     if len(pages) > 1:
+        switches.count(["tiff_pages"])
         count = f"{len(pages)}{' or more' * (len(pages) >= _MOST_PAGES)}"
         raise UnusableImage(f"it is a TIFF with {count} pages. Send each page as an image of its own")
     return page
@@ -74,7 +77,8 @@ def _pages(image: Any) -> Iterator[int]:
 
 def _is_a_miniature(size: tuple[int, int], of: tuple[int, int]) -> bool:
     """Not every program flags its thumbnails."""
-    return 2 * size[0] <= of[0] + 1 and math.isclose(size[0] * of[1], size[1] * of[0], rel_tol=0.1)
+    is_small = max(size) <= _LARGEST_THUMBNAIL and 2 * size[0] <= of[0] + 1
+    return is_small and math.isclose(size[0] * of[1], size[1] * of[0], rel_tol=0.1)
 
 
 def is_heif(content: object) -> bool:

@@ -15,7 +15,6 @@ from sglang_vl_fastpath.processor.form import Form, Sides
 from sglang_vl_fastpath.processor.job import Job
 from sglang_vl_fastpath.processor.limits import Limits
 from sglang_vl_fastpath.processor.plan import Plan, Resize, as_shown, is_uneven
-from sglang_vl_fastpath.processor.reading import UnusableImage
 
 Pixels = Image.Image | torch.Tensor
 
@@ -66,11 +65,7 @@ def _opened(job: Job, content: object, fixes: set[str]) -> Image.Image | None:
     if file is None and image_files.is_heif(content) and job.switches.runs("heic_photos"):
         image_files.teach_pillow_heif()
     if file and file is not content and file.format == "TIFF" and "tiff_pages" in job.switches:
-        try:
-            fixes.update(["tiff_pages"] * bool(image_files.only_page(file)))
-        except UnusableImage:
-            job.switches.count(["tiff_pages"])
-            raise
+        fixes.update(["tiff_pages"] * bool(image_files.only_page(job.switches, file)))
     return file
 
 

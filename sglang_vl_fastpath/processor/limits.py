@@ -48,6 +48,8 @@ _OTHERS = (
     *("do_center_crop", "crop_size", "do_pad", "pad_size", "patch_size", "merge_size", "temporal_patch_size"),
     *("cap_pixels_per_frame", "max_image_size", "max_duration"),
 )
+_ONLY_WITH_A_SWITCH = ("crop_size", "pad_size")  # which is itself refused
+_WORDS = {"true": True, "false": False, "bicubic": 3}  # the last is Pillow's number for that filter
 _OF_A_KIND = {"image": ("do_resize", "detail"), "video": (*_SWITCHES, "video_metadata")}
 _LOW_DETAIL = (512, 512)  # what OpenAI's `detail: "low"` may cost at most
 _REFUSED = {"image": (), "video": ("video_start", "video_end")}  # stock would answer about the whole clip
@@ -121,16 +123,16 @@ def url_of(given: object) -> object:
     return getattr(given, "url", given)
 
 
-def for_all(request: upstream.Request | None, kind: str) -> Options:
+def for_all(request: object, kind: str) -> Options:
     return {
         key: value for source in sources_for(request, kind) for key, value in picked(source, kind).items()
     }
 
 
-def sources_for(request: upstream.Request | None, kind: str) -> tuple[object, ...]:
+def sources_for(request: object, kind: str) -> tuple[object, ...]:
     """The places with options for all of a request's items. A later one wins."""
     general = _mapping(getattr(request, "mm_processor_kwargs", None))
-    return general, general.get(f"{kind}s_kwargs"), getattr(request, FIELDS[kind], None)
+    return general, general.get(kind), general.get(f"{kind}s_kwargs"), getattr(request, FIELDS[kind], None)
 
 
 def names_for(kind: str) -> tuple[str, ...]:
@@ -161,7 +163,7 @@ def _as_meant(form: Form, sent: Options) -> Options:
             options["max_pixels"] = min(low, own) if type(own) in (int, float) else own
         elif key in _SWITCHES:
             options |= {_SWITCHES[key]: True} if str(sent[key]).lower() in ("false", "0") else {}
-        elif not _is_as_served(form, key, sent[key]):
+        elif not (key in _ONLY_WITH_A_SWITCH or _is_as_served(form, key, sent[key])):
             options[key] = sent[key]
     if options.get("keeps_its_size") and form.kind == "video":
         options.setdefault("min_pixels", 1)
@@ -169,30 +171,31 @@ def _as_meant(form: Form, sent: Options) -> Options:
 
 
 def _is_as_served(form: Form, key: str, value: Any) -> bool:
+    value = _WORDS.get(value.lower(), _number(value)) if isinstance(value, str) else value
     with contextlib.suppress(TypeError, ValueError):
         return np.allclose(value, form[key] or 0, rtol=1e-4)
     return value == form[key]
 
 
 def _as_limits(sent: Options) -> Options:
-    options = _limits(sent)
+    options = that_set_a_limit(sent)
     if "num_frames" in options:  # transformers' name
         options.setdefault("nframes", options.pop("num_frames"))
     size = options.pop("size", {})
     if isinstance(size, int | float | list | tuple):
         size = dict(zip(_SIDES, size if isinstance(size, list | tuple) else [size]))
     if isinstance(size, Mapping):
-        size = _limits(size)
+        size = that_set_a_limit(size)
         options = {key: size.pop(key) for key in _PIXELS[1:] if key in size} | options
         _as_max_pixels(size, _SIDES, options)
     _as_max_pixels(options, _RESIZED, options)
     for key in options.keys() & {"max_frames", "nframes"}:
         if type(options[key]) in (int, float):
             options[key] = max(options[key], _FEWEST_FRAMES)
-    return options | _limits({"size": size})
+    return options | that_set_a_limit({"size": size})
 
 
-def _limits(options: Mapping[str, Any]) -> Options:
+def that_set_a_limit(options: Mapping[str, Any]) -> Options:
     numbers = {key: _number(value) for key, value in options.items()}
     return {key: value for key, value in numbers.items() if not _is_no_limit(value)}
 

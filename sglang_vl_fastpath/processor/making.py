@@ -76,6 +76,7 @@ def _with(plan: Plan, fixes: frozenset[str]) -> Plan:
 
 
 def _decode_an_image(job: Job, one: Wanted, source: Source) -> images.Picture:
+    job.raise_if_cancelled()  # as when another of its items was refused
     with reading.decoding_an_image(one):
         return images.decode(job, source.content)
 

@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from importlib import resources
 from typing import Any, NamedTuple
 
 from sglang_vl_fastpath.patcher.interfaces import load
@@ -20,9 +21,16 @@ _OF_A_REQUEST = {
     *("mm_content_hashes", "mm_processor_kwargs", *limits.FIELDS.values()),
 }
 _OF_AN_ITEM = {
-    *("url", "image", "format", "preprocess_kwargs", "content_hash", "images_kwargs", "videos_kwargs"),
-    *("max_dynamic_patch", "max_long_side_pixel", "max_tokens_per_frame", "max_image_tokens", "_question"),
-    *("use_audio_in_video", "device", "padding", "return_tensors", "return_metadata", "input_data_format"),
+    "url",
+    "preprocess_kwargs",
+    "content_hash",
+    "detail",
+    "max_dynamic_patch",
+    "max_long_side_pixel",
+}
+# The words in the supported releases' code that could be a key of a dict, and that need nothing more of us
+_KEYS = {
+    *resources.files(__package__).joinpath("known_keys.txt").read_text().split(),
     *(name for kind in limits.FIELDS for name in limits.names_for(kind)),
 }
 _OF_A_SERVER = {
@@ -61,9 +69,8 @@ def _mentions(processor: type) -> _Mentions:
     if sampler := getattr(sys.modules[processor.__module__], "smart_nframes", None):
         homes.add(upstream.home_of(sampler))
     nodes = [node for home in homes for node in ast.walk(ast.parse(inspect.getsource(home)))]
-    texts = frozenset(
-        node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str
-    )
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    texts = frozenset(one for one in constants if isinstance(one, str) and one.isidentifier())
     return _Mentions(texts, texts | {node.attr for node in nodes if isinstance(node, ast.Attribute)})
 
 
@@ -75,7 +82,7 @@ def of_the_server(owner: Any) -> str | None:
     variables = {name: getattr(envs, name) for name in unknown.intersection(dir(envs)) if name.isupper()}
     changed = (name for name, one in variables.items() if one.is_set() and one.get() != one.default)
     parts = (owner._processor.image_processor, owner._processor.video_processor)
-    keys = mentions.texts.difference(_OF_AN_ITEM, *(part.valid_kwargs.__annotations__ for part in parts))
+    keys = mentions.texts.difference(_KEYS, *(part.valid_kwargs.__annotations__ for part in parts))
     configured = (
         key for config in (owner.image_config, owner.video_config) for key in _set_keys(config, keys)
     )
@@ -96,7 +103,7 @@ def of_a_request(call: Call) -> str | None:
 
 @functools.cache
 def _unknown_in_requests(processor: type) -> tuple[frozenset[str], frozenset[str]]:
-    return _mentions(processor).names - _OF_A_REQUEST, _mentions(processor).texts - _OF_AN_ITEM
+    return _mentions(processor).names - _OF_A_REQUEST, _mentions(processor).texts - _KEYS
 
 
 def _set_keys(options: object, names: frozenset[str]) -> list[str]:

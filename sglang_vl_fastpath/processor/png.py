@@ -28,7 +28,7 @@ def pixels_of(content: bytes) -> np.ndarray | None:
     try:
         image = Image.open(io.BytesIO(content))  # which reads the header, and refuses a decompression bomb
         is_plain = image.mode in ("RGB", "RGBA") and (content[_DEPTH], content[_INTERLACING]) == (8, 0)
-        is_as_stored = orientation_of(image) == 1 and image.info.keys().isdisjoint(("transparency", "loop"))
+        is_as_stored = orientation_of(image) == 1 and "transparency" not in image.info
         return _decode(content) if is_plain and is_as_stored and _ends_with_its_pixels(content) else None
     except Exception:
         return None
@@ -43,6 +43,8 @@ def _decode(content: bytes) -> np.ndarray:
 def _ends_with_its_pixels(content: bytes) -> bool:
     """Pillow reads the chunks that follow them, which may turn the picture or be refused."""
     kinds = list(_chunks(content))
+    if {b"acTL", b"fcTL", b"fdAT"}.intersection(kinds):  # those of an animation
+        return False
     return (
         kinds.count(b"IHDR") == 1
         and kinds[-1] == b"IEND"

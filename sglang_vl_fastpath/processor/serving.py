@@ -73,6 +73,10 @@ async def _by_our_path(call: Call, setup: Setup, job: Job) -> Output | None:
         call.leave("the prompt does not have one placeholder for each image and video")
         return None
     if short_way.is_for_sglangs_cache(call, wanted, parsed):
+        for name in ("chat_prefix", "embedding_cache"):
+            job.switches.step_aside(
+                name, "--mm-preprocess-cache-size-mb gives requests without a video to SGLang"
+            )
         return None
     work = _prepare(call, job, wanted, context, parsed, length)
     if call.media["video"] and job.switches.runs("media"):

@@ -104,7 +104,7 @@ def _sparing(
     keeping, mixing = patch.sibling("embedding_cache"), patch.sibling("mixed_batches")
     if keeping and embedding_cache.is_wanted(keeping, model, items):
         tower = embedding_cache.before(tower, keeping, model, device)
-    if mixing and known_rows.is_mixed(items):
+    if mixing and known_rows.is_mixed(items, model):
         mixing.ran()
         tower = known_rows.beside_precomputed(tower, model, device)
     return tower

@@ -35,8 +35,7 @@ class _Wanted(NamedTuple):
 def store() -> HostRows:
     """Each rank that has a tower gets an equal share of the server's budget."""
     parallel: Any = load(upstream.Context).get_parallel()
-    replicas = 1 if getattr(parallel, "attn_dp_size", 1) > 1 else parallel.dp_size
-    budget = cache_limits.embedding_budget(memory_limit()) // (parallel.tp_size * replicas)
+    budget = cache_limits.embedding_budget(memory_limit()) // (parallel.tp_size * parallel.dp_size)
     return HostRows(budget, cache_limits.lifetime())
 
 
@@ -70,7 +69,7 @@ def before(tower: Tower, patch: AppliedPatch, model: Any, device: torch.device) 
         if missing:
             made = tower([items[place] for place in missing])
             shares = made.split([wanted[place].length for place in missing])
-            _keep([wanted[place] for place in missing], shares)
+            _keep(patch, [wanted[place] for place in missing], shares)
             if len(missing) == len(items):
                 return made
             pieces = {place: [share] for place, share in zip(missing, shares)}
@@ -105,8 +104,13 @@ def _wanted(model: Any, item: Item) -> _Wanted:
     return _Wanted(key, data.get(FIRST_PATCH, 0) // each, math.prod(grid) // each, total)
 
 
-def _keep(wanted: Sequence[_Wanted], made: Sequence[torch.Tensor]) -> None:
-    kept = store()
-    for one, rows in () if kept.is_busy else zip(wanted, made):
-        if one.key and one.total * rows[0].nbytes <= kept.budget:
-            kept.keep(one.key, one.first, rows)
+def _keep(patch: AppliedPatch, wanted: Sequence[_Wanted], made: Sequence[torch.Tensor]) -> None:
+    for one, rows in zip(wanted, made):
+        if not one.key:
+            continue
+        if one.total * rows[0].nbytes > store().budget:
+            patch.step_aside(f"an embedding is larger than a rank's share of {cache_limits.EMBEDDINGS}")
+        elif store().is_busy:
+            patch.step_aside("the copies to the host are behind")
+        else:
+            store().keep(one.key, one.first, rows)

@@ -28,8 +28,14 @@ def lora(site: Site, self: Any, *args: object, **kwargs: object) -> object:
             _after_new_weights(site.patch)
 
 
+def flush_request(site: Site, *args: object, **kwargs: object) -> object:
+    """A flush is how users erase their media, so ours goes even if SGLang puts it off or refuses it."""
+    embedding_cache.forget()
+    return site.original(*args, **kwargs)
+
+
 def flush(site: Site, *args: object, **kwargs: object) -> object:
-    embedding_cache.forget()  # also if SGLang refuses, since a flush is how users erase their media
+    embedding_cache.forget()
     if is_flushed := site.original(*args, **kwargs):
         counting.forget()
         if site.patch.sibling("fresh_embeddings"):

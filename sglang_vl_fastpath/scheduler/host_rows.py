@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import cachetools
 import torch
 
+from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.scheduler import features
 from sglang_vl_fastpath.scheduler.figures import EMBEDDING_BUDGET, EMBEDDING_BYTES
 
-_MOST_IN_TRANSIT = 256 << 20  # of pinned memory, which torch never gives back
+_MOST_IN_TRANSIT = 512 << 20  # of pinned memory, which torch never gives back. It is two of an H100's chunks
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30  # seconds between two looks for what has expired
 
 
@@ -23,6 +24,7 @@ class Piece:
     first: int
     rows: torch.Tensor
     copied: torch.cuda.Event | None = None
+    card: torch.device | None = None
 
 
 Run = tuple[int, int, Piece | None]  # the first row, the row after the last, and the piece that has them
@@ -87,11 +89,15 @@ class HostRows:
                 self.report()
 
     def _move_to_plain_memory(self, piece: Piece) -> None:
-        if piece.copied:
-            piece.copied.synchronize()
         rows = piece.rows
-        # In NumPy, since torch's copy would wake every OpenMP thread.
-        piece.rows = torch.from_numpy(rows.view(torch.uint8).numpy().copy()).view(rows.dtype)
+        try:
+            if piece.copied:
+                torch.cuda.set_device(piece.card)  # or this thread would take memory on the first card
+                piece.copied.synchronize()
+            # In NumPy, since torch's copy would wake every OpenMP thread.
+            piece.rows = torch.from_numpy(rows.view(torch.uint8).numpy().copy()).view(rows.dtype)
+        except Exception as error:  # the piece still serves from where it is
+            logger.warning("a kept embedding stays in pinned memory: %r", error)
         with self._lock:
             self._in_transit -= rows.nbytes
         self.unsettled.task_done()
@@ -130,7 +136,7 @@ def _on_its_way(first: int, rows: torch.Tensor) -> Piece:
     rows.record_stream(side)  # or the language model could get this memory during the copy
     copied = torch.cuda.Event(blocking=True)  # the thread that waits for it sleeps
     copied.record(side)
-    return Piece(first, pinned, copied)
+    return Piece(first, pinned, copied, rows.device)
 
 
 @functools.cache

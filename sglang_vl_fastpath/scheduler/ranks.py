@@ -12,10 +12,13 @@ from sglang_vl_fastpath.scheduler import upstream
 def on_all(answers: list[bool]) -> list[bool]:
     """Those that are true on every rank that shares the tower. The ranks meet on the host, with no sync."""
     parallel: Any = load(upstream.Context).get_parallel()
-    if parallel.attn_tp_size == 1:
+    # Without data-parallel attention, all ranks have the batch, and parts of the tower may span them all.
+    is_split = parallel.attn_dp_size > 1
+    if (parallel.attn_tp_size if is_split else parallel.tp_size) == 1:
         return answers
     votes = torch.tensor(answers, dtype=torch.int32, device="cpu")
-    torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, parallel.attn_tp_group.cpu_group)
+    group = parallel.attn_tp_group if is_split else parallel.tp_group
+    torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, group.cpu_group)
     return votes.bool().tolist()
 
 

@@ -30,7 +30,8 @@ _PIXELS = tuple(f"{family.prefix}_pixels" for family in PROCESSORS)
 _QWEN3_GATHERING = inside(
     TOWERS["qwen3_vl"].module, *(f"{TOWERS['qwen3_vl'].model_class}.{name}" for name in QWEN3_GATHERING)
 )
-_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_COMPONENTS = "sglang.srt.managers.scheduler_components"
+_UPDATER = f"{_COMPONENTS}.weight_updater:SchedulerWeightUpdaterManager"
 # Not every release has the last two.
 _UPDATES = (
     *(f"update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")),
@@ -112,8 +113,9 @@ _PATCHES = (
             **{f"{_UPDATER}.{route}": _here("forgetting:update") for route in _UPDATES},
             **{f"{_SCHEDULER}:Scheduler.{route}": _here("forgetting:lora") for route in _LORA_ROUTES},
             f"{_SCHEDULER}:Scheduler.flush_cache": _here("forgetting:flush"),
+            f"{_COMPONENTS}.flush_wrapper:SchedulerFlushWrapper.handle": _here("forgetting:flush_request"),
         },
-        reads=protocols("Updating", "Emptying", "Schedule", "EmbeddingCache"),
+        reads=protocols("Updating", "Emptying", "FlushRequests", "Schedule", "EmbeddingCache"),
         is_internal=True,
     ),
     Patch(

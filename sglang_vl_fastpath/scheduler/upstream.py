@@ -137,6 +137,11 @@ class Updating(Protocol):
     def update_weights_from_ipc(self, *args: object) -> object: ...
 
 
+@defined_in(f"{_SRT}.managers.scheduler_components.flush_wrapper:SchedulerFlushWrapper")
+class FlushRequests(Protocol):
+    def handle(self, *args: object) -> object: ...
+
+
 @defined_in(f"{_SRT}.environ:Envs")
 class CacheSize(Protocol):
     SGLANG_VLM_CACHE_SIZE_MB: Any

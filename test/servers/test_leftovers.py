@@ -59,7 +59,7 @@ class TestLeftovers(ServerTestCase):
         with requests.post(f"{server.url}/generate", json=body, stream=True, timeout=60) as busy:
             lines = busy.iter_lines()
             next(lines)
-            self.assertFalse(server.post("/flush_cache").ok)
+            self.assertFalse(server.post("/flush_cache?timeout=0.2").ok)
             self.assertEqual(held(server), (False, False))
 
         fill(server)

@@ -64,6 +64,8 @@ class TestRoutes(ServerTestCase):
             saved = self.chat(plain) - self.chat(chats)
             self.assertGreater(saved, 0)
             self.assertEqual(self.responses(user(plain)) - self.responses(user(theirs)), saved)
+        shared = self.tokens("/v1/responses", input=user(own), max_output_tokens=3, mm_processor_kwargs=limit)
+        self.assertEqual(shared, self.responses(user(own | limit)))
         self.assertIn("video_start", self.responses(user(video(video_start=1))))
 
     def test_every_detail_but_low_changes_nothing(self):
@@ -95,15 +97,16 @@ class TestRoutes(ServerTestCase):
             self.assertIn(cause, self.responses(items))
 
     def test_nor_do_anthropics_and_ollamas(self):
-        def messages(source):
+        def messages(source, **options):
             return self.tokens(
                 "/v1/messages",
-                messages=user({"type": "image", "source": source}, TEXT | {"type": "text"}),
+                messages=user({"type": "image", "source": source, **options}, TEXT | {"type": "text"}),
                 max_tokens=1,
             )
 
         content = base64.b64encode(IMAGE).decode()
         self.assertGreater(messages({"type": "base64", "media_type": "image/jpeg", "data": content}), 500)
+        self.assertLess(messages({"type": "url", "url": URL}, max_pixels=102400), 200)
         self.assertIn("1 image(s)", messages({"type": "file", "file_id": "file-1"}))
         plain = {"stream": False, "options": {"num_predict": 1}}
         turn = {"role": "user", "content": "?"}

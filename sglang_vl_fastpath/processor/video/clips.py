@@ -8,13 +8,14 @@ from typing import Any
 
 from sglang_vl_fastpath.patcher.applied import is_counting
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import reading, upstream
+from sglang_vl_fastpath.processor import image_files, reading, upstream
 from sglang_vl_fastpath.processor.cache.sources import Snapshot, Source
 from sglang_vl_fastpath.processor.job import Job, Wanted
 from sglang_vl_fastpath.processor.plan import Probe, as_shown, is_uneven
 from sglang_vl_fastpath.processor.video import display, in_order, webp, where
 
 _TOLERANCE = 0.05  # seconds: half a step of the finest stamp. Containers round a steady rate by less
+_TIFF = (b"II*\0", b"MM\0*")
 _NEED_PACKETS = ("frame_order", "trimmed_videos", "frame_times")
 
 
@@ -72,6 +73,8 @@ def open_file(job: Job, one: Wanted, source: Source) -> Clip:
 def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
     if "animated_webp" in job.switches and _can_be_read(source) and webp.is_animated(source):
         return _animation(job, one, source)
+    if "tiff_pages" in job.switches and _can_be_read(source) and in_order.head_of(source).startswith(_TIFF):
+        _check_for_pages(job, one, source)
     if isinstance(source, bytes) and not is_torchcodec():  # for decord, SGLang would write a named file
         clip = _opened(job, one, (snapshot := Snapshot.of_bytes(source)).path)
         clip.snapshot = snapshot
@@ -106,12 +109,24 @@ def _can_be_read(source: in_order.Source) -> bool:
     return isinstance(source, bytes) or (os.path.isfile(source) and os.access(source, os.R_OK))
 
 
+def _check_for_pages(job: Job, one: Wanted, source: in_order.Source) -> None:
+    """FFmpeg would take the first for the whole video."""
+    if file := image_files.opened(_content_of(source)):
+        with reading.decoding_an_image(one):
+            image_files.only_page(job.switches, file)
+
+
+def _content_of(source: in_order.Source) -> bytes:
+    return source if isinstance(source, bytes) else Path(source).read_bytes()
+
+
 def _animation(job: Job, one: Wanted, source: in_order.Source) -> Clip:
     with reading.decoding_an_image(one):
-        content = source if isinstance(source, bytes) else Path(source).read_bytes()
-        frames = webp.Animation(content, job.raise_if_cancelled)
-    if not frames.times:
-        raise reading.failure(one, "the animated WebP has no frame")
+        frames = webp.Animation(_content_of(source), job.raise_if_cancelled)
+    if not frames.times or frames.is_too_large:
+        raise reading.failure(
+            one, f"an animated WebP of this size cannot have {len(frames.times)} frames. Send an MP4"
+        )
     probe = Probe(len(frames.times), len(frames.times) / frames.seconds, frames.sides)
     if "frame_times" in job.switches and job.family.states_times:
         probe = _with_true_times(probe, frames.times)

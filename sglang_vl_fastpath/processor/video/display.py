@@ -1,4 +1,4 @@
-"""How an MP4 or Matroska file asks to be shown, where torchcodec does not tell: mirrored, or stretched."""
+"""How a container asks to be shown, where torchcodec does not tell: mirrored, or stretched."""
 
 import contextlib
 import io
@@ -11,6 +11,8 @@ from typing import IO, NamedTuple
 from sglang_vl_fastpath.processor.video.in_order import Source
 
 _MOST_CHILDREN = 256  # that are looked through. The tracks come early, or after a few large boxes
+_HEADER = 1 << 14  # bytes, within which AVI and ASF describe their first streams
+_ASF = b"0&\xb2u"
 _MATROSKA = b"\x1aE\xdf\xa3"
 _SEGMENT, _TRACKS, _TRACK, _VIDEO, _PROJECTION, _YAW = 0x18538067, 0x1654AE6B, 0xAE, 0xE0, 0x7670, 0x7673
 _WIDTH, _HEIGHT, _SHOWN_WIDTH, _SHOWN_HEIGHT, _UNIT, _UNKNOWN_UNIT = 0xB0, 0xBA, 0x54B0, 0x54BA, 0x54B2, 4
@@ -56,9 +58,23 @@ def of(source: Source, track: int) -> Display:
         with contextlib.suppress(StopIteration, struct.error, ArithmeticError, IndexError):  # it does not say
             if head.startswith(_MATROSKA):
                 return _of_matroska(_Node(file, _element, 0, size), track)
+            if head.startswith((b"RIFF", _ASF)):
+                file.seek(0)
+                return Display(False, (_of_asf if head.startswith(_ASF) else _of_avi)(file.read(_HEADER)))
             if head[4:] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
                 return _of_mp4(_Node(file, _box, 0, size).at(b"moov"), track)
     return Display()
+
+
+def _of_avi(head: bytes) -> float | None:
+    header = head.partition(b"movi")[0]
+    down, across, width, height = struct.unpack_from("<2H2I", header.partition(b"vprp")[2], 24)
+    return across * height / (down * width) or None
+
+
+def _of_asf(head: bytes) -> float | None:
+    across, down = (head.partition(f"AspectRatio{axis}\0".encode("utf-16-le"))[2][:2] for axis in "XY")
+    return int.from_bytes(across, "little") / int.from_bytes(down, "little") or None
 
 
 def _box(head: bytes) -> tuple[object, int, int]:

@@ -14,7 +14,7 @@ from sglang_vl_fastpath.processor import data_urls, images, reading, upstream
 from sglang_vl_fastpath.processor.form import Sides
 from sglang_vl_fastpath.processor.job import Job, Wanted
 from sglang_vl_fastpath.processor.limits import Limits
-from sglang_vl_fastpath.processor.plan import STEP, USUAL_RATE, Probe
+from sglang_vl_fastpath.processor.plan import STEP, USUAL_RATE, Probe, as_shown
 from sglang_vl_fastpath.processor.video.clips import Clip
 
 _MOST_FRAMES = 768  # as for a file
@@ -86,18 +86,18 @@ async def open_list(job: Job, one: Wanted) -> Clip:
     if not 0 < len(video) <= _MOST_FRAMES:
         count = f"more than {_MOST_FRAMES}" if len(video) else "none"
         raise ValueError(f"A video must have 1 to {_MOST_FRAMES} frames, and this one has {count}.")
-    first = await job.workers.load(_pixels, job, one, video[0])
+    first, pixel_shape = await job.workers.load(_pixels, job, one, video[0])
     if _sides(video) is None:  # they are still to be decoded
         upstream.check_decoded_bytes(len(video) * first.nbytes)
     rest = await asyncio.gather(
         *(job.workers.load(_pixels, job, one, frame, first.shape) for frame in video[1:])
     )
-    frames = [first, *rest]
+    frames = [first, *(pixels for pixels, _ in rest)]
     frames += frames[-1:] * (len(frames) % STEP)
     sides = first.shape[0], first.shape[1]
-    return Clip(
-        Probe(len(frames), _rate(one.limits), sides, "list", fixes=frozenset({"frame_lists"})), frames
-    )
+    shown, fixes = as_shown(sides, pixel_shape), frozenset({"frame_lists"})
+    stored = sides if shown != sides else None
+    return Clip(Probe(len(frames), _rate(one.limits), shown, "list", None, fixes, stored), frames)
 
 
 def _as_given(video: Any) -> Clip:
@@ -113,8 +113,11 @@ def _as_given(video: Any) -> Clip:
     return Clip(Probe(len(video), rate, sides, "given"), video)
 
 
-def _pixels(job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = None) -> torch.Tensor:
-    """As (height, width, 3). A URL goes through SGLang's loader, under its permissions."""
+def _pixels(
+    job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = None
+) -> tuple[torch.Tensor, float]:
+    """As (height, width, 3), and the shape of one. A URL goes through SGLang's loader."""
+    job.raise_if_cancelled()  # as when another frame was refused
     if isinstance(url := getattr(frame, "url", frame), str | bytes):
         with reading.fetching(one, url):
             frame = reading.fetch(job.switches, "image", url)
@@ -133,4 +136,4 @@ def _pixels(job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = 
     pixels = pixels if pixels.shape[2] == 3 and not is_decoded_to_planes else pixels.permute(1, 2, 0)
     if pixels.shape != (shape or pixels.shape):
         raise ValueError("All frames of a video must have the same size.")
-    return pixels
+    return pixels, picture.pixel_shape

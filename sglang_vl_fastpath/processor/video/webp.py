@@ -1,6 +1,7 @@
 """An animated WebP as a video. FFmpeg cannot decode one, and Pillow can."""
 
 import io
+import math
 import struct
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -13,6 +14,7 @@ from sglang_vl_fastpath.processor import backgrounds
 from sglang_vl_fastpath.processor.video.in_order import Source, head_of
 
 _ANIMATED = 0b10
+_MOST_PIXELS = 1 << 30  # as in 500 frames of 1080p
 _SHORTEST, _USUAL = (
     10,
     100,
@@ -31,6 +33,11 @@ class Animation:
         self._image, self._between_frames = Image.open(io.BytesIO(content)), between_frames
         self.sides = self._image.height, self._image.width
         *self.times, self.seconds = (time / 1000 for time in accumulate(_durations(content), initial=0))
+
+    @property
+    def is_too_large(self) -> bool:
+        """Every frame is drawn at the full size, also one that takes a few bytes and is not sampled."""
+        return len(self.times) * math.prod(self.sides) > _MOST_PIXELS
 
     def __getitem__(self, number: int) -> torch.Tensor:
         for step in (*range(self._image.tell(), number), number):  # each is drawn over the one before

@@ -110,7 +110,8 @@ class TestOptions(FixTestCase):
             mean = list(processor.sglang._processor.image_processor.image_mean)
             usual = {
                 "do_resize": False,
-                "do_rescale": True,
+                "do_rescale": "true",
+                "crop_size": 224,
                 "image_mean": mean,
                 "do_pad": False,
                 "resample": 3,
@@ -130,7 +131,7 @@ class TestOptions(FixTestCase):
         wrong |= (
             {"video_metadata": {"fps": 3}, "do_sample_frames": False}
             if field == "videos"
-            else {"crop_size": 9}
+            else {"do_center_crop": True}
         )
         with serving(family, "on", mm_process_config={"video": {"max_frames": 8}}) as processor:
             for name, value in wrong.items():

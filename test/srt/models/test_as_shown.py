@@ -11,7 +11,7 @@ import pytest
 from parameterized import parameterized
 from PIL import Image, ImageOps
 
-from sglang_vl_fastpath.processor.video import display
+from sglang_vl_fastpath.processor.video import display, webp
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -106,6 +106,22 @@ class TestVideos(ShownTestCase):
                 self.assertEqual(found, expected)
 
 
+@needs_ffmpeg
+class TestOldContainers(ShownTestCase):
+    def test_avi_asf_and_dv(self):
+        raw = "-f rawvideo -pix_fmt rgb24 -s 720x576 -r 25"
+        with serving("qwen3_vl", "on") as processor:
+            for codec, suffix in (
+                ("ffv1", ".avi"),
+                ("wmv2", ".wmv"),
+                ("dvvideo", ".avi"),
+                ("dvvideo", ".dv"),
+            ):
+                options = f"-c:v {codec} -pix_fmt yuv420p -aspect 16:9"
+                clip = ffmpeg(quarters(720, 576).tobytes() * 4, options, suffix, raw)
+                self.assert_shown(processor, processor.prepared(videos=[clip]), quarters(1024, 576))
+
+
 class TestHeaders(FixTestCase):
     def test_a_mirrored_matroska_file(self):
         def element(name, content):
@@ -159,6 +175,7 @@ class TestImages(ShownTestCase):
         with serving(family, "on") as processor:
             for file, expected in cases:
                 self.assert_shown(processor, processor.prepared([file]), expected)
+            self.assert_shown(processor, processor.prepared(videos=[[cases[0][0]] * 2]), page)
             [(_, h, w)] = parts.grids(processor.prepared([cases[0][0]], images_config={"max_pixels": 120000}))
             self.assertTrue(w < h and h * w * processor.family.patch_size**2 <= 120000)
 
@@ -179,6 +196,9 @@ class TestImages(ShownTestCase):
                 self.assertRaisesRegex(
                     ValueError, "index 1: .* 3 pages", processor.prepared, [tiff(page()), tiff(*pages)]
                 )
+            half = tiff(page(size=(800, 1100)), page(1, (400, 550)))
+            for media in ({"images": [half]}, {"videos": [half]}):
+                self.assertRaisesRegex(ValueError, "2 pages", processor.prepared, **media)
             stereo = encode_image(
                 picture(320, 256), "MPO", save_all=True, append_images=[picture(320, 256, 1)]
             )
@@ -204,12 +224,18 @@ class TestAnimations(ShownTestCase):
     def test_a_webp_is_the_video_that_a_gif_is(self, family, duration):
         first, *rest = (picture(160, 120, seed).quantize(64).convert("RGB") for seed in range(8))
         options = {"save_all": True, "append_images": rest, "duration": duration, "lossless": True}
-        gif, webp = (encode_image(first, form, **options) for form in ("GIF", "WEBP"))
+        gif, animated = (encode_image(first, form, **options) for form in ("GIF", "WEBP"))
         with serving(family, "on") as processor:
-            found, expected = (processor.prepared(videos=[one]) for one in (webp, gif))
+            found, expected = (processor.prepared(videos=[one]) for one in (animated, gif))
             self.assertIn("animated_webp", parts.used())
-            self.assertRaises(ValueError, processor.prepared, videos=[webp[: len(webp) // 2]])
+            self.assertRaises(ValueError, processor.prepared, videos=[animated[: len(animated) // 2]])
         assert_identical((found["input_ids"], features(found)), (expected["input_ids"], features(expected)))
+
+    def test_a_webp_that_would_take_too_long_is_refused(self):
+        first, *rest = (picture(160, 120, seed) for seed in range(8))
+        clip = encode_image(first, "WEBP", save_all=True, append_images=rest)
+        with serving("glm4v", "on") as processor, mock.patch.object(webp, "_MOST_PIXELS", 7 * 160 * 120):
+            self.assertRaisesRegex(ValueError, "WebP .* 8 frames", processor.prepared, videos=[clip])
 
     @parameterized.expand(product(("glm4v", "glm46v", "qwen3_vl"), (1, 2, 3)))
     def test_a_clip_of_a_few_frames(self, family, frames):

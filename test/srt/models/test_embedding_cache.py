@@ -184,6 +184,31 @@ class TestMixedBatches(TestCase):
                 self.assertLess(max(map(distance, found, expected)), 0.1)
                 self.assertIn("mixed_batches", parts.used())
 
+    @parameterized.expand(
+        [("qwen2_5_vl", "precomputed_embedding"), ("qwen2_5_vl", "processor_output"), ("qwen3_vl", None)]
+    )
+    def test_each_form_in_which_a_client_sends_them(self, family, form):
+        """The last has pixels beside its embedding, under whose hash no one else may find that."""
+        with server_for(family, "exact", EVERYTHING) as server:
+            [plain] = (result := server.processor.prepared([shot(0)]))["items"]
+            grid, [(first, last)] = plain["model_specific_data"], plain["offsets"]
+            width = server.model.visual(plain["feature"], grid["image_grid_thw"]).shape[1]
+            rows = torch.randn(last + 1 - first, width).bfloat16()
+            pixels = {"format": "processor_output", "pixel_values": plain["feature"], **grid}
+            given = {
+                "precomputed_embedding": {"format": form, "feature": rows, **grid},
+                "processor_output": pixels | {"pixel_values": rows},
+                None: pixels | {"precomputed_embeddings": rows},
+            }[form]
+
+            def sent(item):
+                return path.deliver(server.processor, process(server.processor, result["input_ids"], [item]))
+
+            alone = server.prefill(sent(given))[0]
+            mixed = server.prefill(sent(given), server.sent([shot(1)]))[0]
+            assert_identical(mixed[: len(alone)], alone)
+            self.assertGreater(distance(server.prefill(sent(pixels))[0], alone), 0.1)
+
 
 class TestHostRows(TestCase):
     def test_any_ranges_within_the_budget(self):

@@ -78,7 +78,18 @@ def damaged(content, rng):
     if how == "file":
         return changed(content)
     if how == "order":
-        some.insert(rng.randrange(4), rng.choice([*some, (b"tEXt", b"a\0b"), (b"IDAT", b""), (b"ABCD", b"")]))
+        some.insert(
+            rng.randrange(4),
+            rng.choice(
+                [
+                    *some,
+                    (b"tEXt", b"a\0b"),
+                    (b"IDAT", b""),
+                    (b"ABCD", b""),
+                    (b"fcTL", struct.pack(">5I2H2B", 0, 5, 5, 0, 0, 1, 1, 0, 0)),
+                ]
+            ),
+        )
     elif how == "rows":
         some[1] = b"IDAT", zlib.compress(changed(zlib.decompress(some[1][1])))
     else:

@@ -84,7 +84,10 @@ class TestTrial(TestCase):
         for family in ("qwen3_vl", "glm4v"):
             with serving(family, "on") as processor:
                 owner = processor.sglang
-            names = new_options._mentions(owner.fastpath_base).names
+            texts, names = new_options._mentions(owner.fastpath_base)
+            self.assertEqual(
+                texts - new_options._KEYS, set(), "see what these do, and add them to known_keys.txt"
+            )
             for records, known in (
                 ((GenerateReqInput, EmbeddingReqInput), new_options._OF_A_REQUEST),
                 ((ImageData, VideoData), new_options._OF_AN_ITEM),
@@ -103,7 +106,7 @@ class TestTrial(TestCase):
         newer = dataclasses.make_dataclass("ImageData", [("tiles", int, 1)], bases=(ImageData,))
         url = data_url(MEDIA[0][0])
         with serving("qwen3_vl", "on") as processor, mock.patch.object(STOCK_CALLS, "add") as counter:
-            processor.prepared([newer(url)], images_config={"no_option_of_sglangs": 1})
+            processor.prepared([newer(url)], images_config={"no_option_of_sglangs": 1, "truncation": True})
             counter.assert_not_called()
             with self.assertLogs("sglang_vl_fastpath") as log:
                 processor.prepared([newer(url, tiles=4)])
