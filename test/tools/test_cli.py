@@ -56,7 +56,7 @@ class TestStatus(unittest.TestCase):
         self.assertEqual(rows["glm_mrope"]["reason"], "switched off with -glm_mrope")
         self.assertEqual(rows["glm4v_norm"]["state"], "off")
         self.assertRegex(report["versions"]["sglang"], r"^\d")
-        self.assertEqual(list(report), ["versions", "setting", "patches"])
+        self.assertEqual(list(report), ["versions", "setting", "videos", "patches"])
 
     @parameterized.expand(
         [

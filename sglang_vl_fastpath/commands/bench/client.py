@@ -148,7 +148,7 @@ async def _later_turns(server: Server, requests: list[Messages], concurrency: in
     replies = await _send_all(server, requests, concurrency, _ASK_FOR_CACHED_TOKENS)
     cached, tokens = sum(reply.cached_tokens for reply in replies), sum(reply.prompt_len for reply in replies)
     return _spread("TTFT", [reply.ttft for reply in replies]) | {
-        ("prompt tokens from the prefix cache", "%"): 100 * cached / tokens,
+        ("prompt tokens from the prefix cache", "%"): 100 * (cached / tokens),
         ("prefilled tokens", "count"): tokens - cached,
     }
 

@@ -21,7 +21,7 @@ def decode_mrope(device: torch.device) -> Iterator[Case]:
 def pad_tokens(device: torch.device) -> Iterator[Case]:
     if not has_sglang():
         return
-    from sglang.srt.managers import mm_utils
+    from sglang.srt.managers import mm_utils, scheduler  # noqa: F401 (the patch arrives with it)
 
     for size, item in {
         "qwen2_5_vl, 60 s of 720p": ("VIDEO", 1, 43200),

@@ -27,7 +27,7 @@ class Side:
 
     @property
     def setting(self) -> str:
-        return f"on,-fixes,+{self.patch}{self.beside}" if self.patch else "off"
+        return f"on,-fixes,-chat_prefix,+{self.patch}{self.beside}" if self.patch else "off"
 
 
 @dataclass

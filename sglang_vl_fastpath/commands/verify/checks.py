@@ -133,10 +133,11 @@ def disconnect(family: str, patched: Patched) -> None:
         vars(manager).update(rid_to_state={}, enable_trace=False, disaggregation_mode=DisaggregationMode.NULL)
         request = GenerateReqInput(text="hello", rid="first")
         request.normalize_batch_and_arguments()
-        manager._init_req_state(request, Request({"type": "http", "headers": []}, gone))
+        client = Request({"type": "http", "headers": []}, gone)
+        manager._init_req_state(request, client)
         assert_identical(list(manager.rid_to_state), ["first"])
         try:
-            await processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")])
+            await processor.process(processor.family.prompt(videos=1), videos=[_clip("GIF")], rid="first")
         except ValueError as error:
             assert_identical("client disconnected" in str(error), True, f"that {error!r} names the cause")
         else:
