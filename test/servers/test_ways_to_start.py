@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
+from sglang_vl_fastpath.processor.routes import TENANT
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, picture
@@ -143,8 +144,9 @@ class TestWaysToStart(ServerTestCase):
         receiver = self.enterContext(zmq.Context.instance().socket(zmq.PULL))  # in the language model's place
         port = receiver.bind_to_random_port("tcp://127.0.0.1")
         for modality in ("image", "video"):
+            [url] = requests_for(FAMILY)[modality][f"{modality}_data"]
             body = {
-                "mm_items": requests_for(FAMILY)[modality][f"{modality}_data"],
+                "mm_items": [{"url": url, TENANT: "a"}],  # as a language server with the package sends it
                 "modality": modality.upper(),
             }
             body |= {"req_id": modality, "num_parts": 1, "part_idx": 0}
