@@ -45,7 +45,7 @@ def decode(job: Job, content: object) -> Picture:
     fixes: set[str] = set()
     file = _opened(job, content, fixes)
     header = image_files.header_of(file)
-    pixels = _loaded(job, file if "tiff_pages" in fixes else content)
+    pixels = _loaded(job, content, file)
     if "upright_photos" in job.switches and (turn := _turn_left_undone(pixels, content, header)) > 1:
         pixels = _upright(pixels, turn)
         fixes.add("upright_photos")
@@ -69,12 +69,16 @@ def _opened(job: Job, content: object, fixes: set[str]) -> Image.Image | None:
     return file
 
 
-def _loaded(job: Job, content: object) -> Pixels:
-    pixels = _as_a_plain_png(job, content)
+def _loaded(job: Job, content: object, file: Image.Image | None) -> Pixels:
+    pixels = _as_a_plain_png(job, content, file)
     if pixels is not None:
         if pixels.shape[2] == 3:
             return torch.from_numpy(pixels).permute(2, 0, 1)
         content = Image.fromarray(pixels)  # which shares the memory
+    elif file and not (
+        file.format in ("JPEG", "MPO") and torch.cuda.is_available()
+    ):  # a card needs the bytes
+        content = file
     with upstream.own_budget():
         return load(upstream.ImageLoader).load_image(content, job.placement.decodes_jpeg_on_the_card)[0]
 
@@ -112,13 +116,13 @@ def _as_rgb(job: Job, image: Image.Image, fixes: set[str]) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _as_a_plain_png(job: Job, content: object) -> np.ndarray | None:
+def _as_a_plain_png(job: Job, content: object, file: Image.Image | None) -> np.ndarray | None:
     if not (
         "png_decoder" in job.switches and isinstance(content, bytes) and content.startswith(png.SIGNATURE)
     ):
         return None
     patch = job.switches.patches["png_decoder"]
-    pixels = None if patch.idle else png.pixels_of(content)
+    pixels = None if patch.idle else png.pixels_of(content, file)
     patch.left() if pixels is None else patch.ran()
     return pixels
 

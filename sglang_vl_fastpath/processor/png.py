@@ -23,10 +23,10 @@ def why_unusable() -> str | None:
         return f"imagecodecs does not work ({error})"
 
 
-def pixels_of(content: bytes) -> np.ndarray | None:
+def pixels_of(content: bytes, opened: Image.Image | None = None) -> np.ndarray | None:
     """As (height, width, 3 or 4). None for a file that is not plain, or that either library objects to."""
     try:
-        image = Image.open(io.BytesIO(content))  # which reads the header, and refuses a decompression bomb
+        image = opened or Image.open(io.BytesIO(content))  # which refuses a decompression bomb
         is_plain = image.mode in ("RGB", "RGBA") and (content[_DEPTH], content[_INTERLACING]) == (8, 0)
         is_as_stored = orientation_of(image) == 1 and "transparency" not in image.info
         return _decode(content) if is_plain and is_as_stored and _ends_with_its_pixels(content) else None
