@@ -18,7 +18,7 @@ MODELS = {"qwen3_vl": "Qwen3-VL", "qwen2_5_vl": "Qwen2.5-VL", "glm4v": "GLM-4.1V
 _BLOCK = re.compile(r"(<!-- tools/figures.py writes (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _VIDEO, _TTFT = "text_beside_video", "TTFT median"
 _PASSES, _WAIT = "tower passes per item", "longest wait for the HTTP process"
-_CHATS, _TOKENS, _PNG = ("mixed_chat", "agent_window"), "prefilled tokens", "folder images"
+_CHATS, _TOKENS, _PNG = ("mixed_chat", "agent_window"), "prefilled tokens", "screenshots"
 _HEAD = ("Stock, ms", "Ours, ms", "Gain (99% interval)")
 
 
@@ -78,7 +78,7 @@ def servers() -> str:
     more = {"TTFT for an agent's 12th screenshot": "agent_screenshots", "TTFT for a new 1080p JPEG": "image"}
     rows += [[line, "Qwen3-VL", *_cells(_row("qwen3_vl", case, _TTFT))] for line, case in more.items()]
     png = _row("qwen3_vl", _PNG, "HTTP process CPU time a request")
-    rows.append(["HTTP CPU time for a new 1080p PNG", "Qwen3-VL", *_cells(png)])
+    rows.append(["HTTP CPU time for a new 1080p PNG screenshot", "Qwen3-VL", *_cells(png)])
     return _table(["Measure", "Model", *_HEAD], rows)
 
 

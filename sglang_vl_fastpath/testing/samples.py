@@ -5,7 +5,7 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 
 def picture(width: int, height: int, seed: int = 0) -> Image.Image:
@@ -14,6 +14,16 @@ def picture(width: int, height: int, seed: int = 0) -> Image.Image:
     coarse = rng.integers(0, 256, (height // 48 + 2, width // 48 + 2, 3), dtype=np.uint8)
     smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
     return Image.fromarray(smooth ^ rng.integers(0, 8, smooth.shape, dtype=np.uint8))
+
+
+def screenshot(width: int, height: int, seed: int = 0) -> Image.Image:
+    """Lines of text on white, beside a photo."""
+    rng, page = np.random.default_rng(seed), Image.new("RGB", (width, height), "white")
+    for top in range(0, height, 18):
+        line = rng.integers(ord("a"), ord("z"), width // 11, np.uint8).tobytes().decode()
+        ImageDraw.Draw(page).text((20, top), line, "black", font_size=14)
+    page.paste(picture(width // 3, height // 2, seed), (2 * width // 3, 0))
+    return page
 
 
 def encode_image(image: Image.Image, format: str = "JPEG", **options: Any) -> bytes:

@@ -17,6 +17,7 @@ _IN_WORDS = {
     "same_pages": "A new question on known pages",
     "agent_screenshots": "An agent's newest screenshot",
     "agent_window": "An agent that keeps three screenshots",
+    "mixed_chat": "A chat that adds videos and images",
 }
 _FEWEST_ROUNDS = 3  # for an interval. With two, its ends are 64 standard errors out
 _WIDEST = 1000  # of an interval's high end over its low end

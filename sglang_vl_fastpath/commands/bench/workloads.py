@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sglang_vl_fastpath.testing.samples import data_url, encode_image, join_clips, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import (
+    data_url,
+    encode_image,
+    join_clips,
+    mp4_clip,
+    picture,
+    screenshot,
+)
 
 Messages = list[dict[str, Any]]
 
@@ -21,6 +28,7 @@ GENERATED = (
     "small_images",
     "agent_window",
     "mixed_chat",
+    "screenshots",
 )  # a name's place seeds its media
 TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
@@ -92,6 +100,8 @@ _rest_of_clip = functools.cache(mp4_clip)
 def _media(name: str, seed: int) -> list[str]:
     if name == "image":
         return [_image(1920, 1080, seed)]
+    if name == "screenshots":
+        return [data_url(encode_image(screenshot(1920, 1080, seed), "PNG"), "image/png")]
     if name == "small_images":
         width, height = np.random.default_rng(seed).integers(*SMALL_SIDES, size=2, endpoint=True).tolist()
         return [_image(width, height, seed)]
@@ -200,6 +210,7 @@ def generated(name: str, seed: int, concurrency: int, scale: int = 1, rate: floa
         return _repeated(name, seed, concurrency, scale)
     count = {
         "image": 6,
+        "screenshots": 6,
         "small_images": 16,
         "many_images": 3,
         "short_video": 2,
