@@ -44,7 +44,8 @@ def _change(row: Row) -> str:
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))
+    first, *rest = (f"| {' | '.join(row)} |\n" for row in (head, *rows))
+    return "".join([first, "|---" * len(head) + "|\n", *rest])
 
 
 def headlines() -> str:
@@ -68,14 +69,17 @@ def servers() -> str:
     lines = {
         "A 60-second video's TTFT": (_VIDEO, _TTFT),
         "Text clients' P99 TTFT beside it": (_VIDEO, "text TTFT P99"),
-        "TTFT for 8 known pages": ("same_pages", _TTFT),
     }
     rows = [
         [line, model, *_cells(_row(name, *key))]
         for line, key in lines.items()
         for name, model in MODELS.items()
     ]
-    more = {"TTFT for an agent's 12th screenshot": "agent_screenshots", "TTFT for a new 1080p JPEG": "image"}
+    more = {
+        "TTFT for 8 known pages": "same_pages",
+        "TTFT for an agent's 12th screenshot": "agent_screenshots",
+        "TTFT for a new 1080p JPEG": "image",
+    }
     rows += [[line, "Qwen3-VL", *_cells(_row("qwen3_vl", case, _TTFT))] for line, case in more.items()]
     png = _row("qwen3_vl", _PNG, "HTTP process CPU time a request")
     rows.append(["HTTP CPU time for a new 1080p PNG screenshot", "Qwen3-VL", *_cells(png)])
@@ -89,9 +93,6 @@ def ops() -> str:
         "add_rms_norm": "8192x1280 bf16",
         "add_layer_norm": "8192x1152 bf16",
         "add_pos_embed": "qwen3_vl, 1080p",
-        "image_processor": "qwen3_vl, 1920x1080",
-        "decode_mrope": "batch 64",
-        "pad_tokens": "qwen3_vl, 60 s of 720p",
     }
     rows = (
         [f"`{row.name}`", row.case, *_cells(row)] for row in _rows("ops") if chosen.get(row.name) == row.case

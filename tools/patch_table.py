@@ -15,16 +15,16 @@ PAGE = Path(__file__).parents[1] / "docs" / "patches.md"
 MARK = "<!-- tools/patch_table.py writes the rest of this page -->\n"
 MODELS_PAGE = PAGE.with_name("compatibility.md")
 MODELS_START, MODELS_END = "<!-- tools/patch_table.py writes this table -->\n", "<!-- end of the table -->\n"
-# Each gain of the README's, with the patches of which one gives it
-GAINS = {
-    "One tower pass": ["encode_once"],
-    "Repeated media": ["media_cache"],
-    "A free event loop": ["qwen_media", "glm_media"],
-    "Bytes": ["byte_pixels"],
-    "Slices": ["frame_slices"],
-    "Tower graphs": ["tower_graph"],
-    "Checks": ["qwen_checks", "glm_checks"],
-}
+# The patches of which a model needs one, for each gain that the page names
+GAINS = [
+    {"encode_once"},
+    {"frame_slices"},
+    {"media_cache"},
+    {"embedding_cache"},
+    {"chat_prefix"},
+    {"qwen_media", "glm_media"},
+    {"qwen_checks", "glm_checks"},
+]
 
 
 class AnyRelease(Engine):
@@ -32,6 +32,11 @@ class AnyRelease(Engine):
 
     def has_trait(self, patch: Patch, name: str) -> bool:
         return False
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    first, *rest = (f"| {' | '.join(row)} |\n" for row in (head, *rows))
+    return "".join([first, "|---" * len(head) + "|\n", *rest])
 
 
 def rows_of_patches() -> list[list[str]]:
@@ -56,18 +61,17 @@ def models_page() -> str:
     for name, model in KNOWN.items():
         found = coverage.for_model(engine, everything, model).rows
         gets = {row.name: row.kind for row in found if row.state == "applies"}
-        gains = ["yes" if gets.keys() & names else "no" for names in GAINS.values()]
-        alike[*gains, str([*gets.values()].count("fix"))].append(name)
-    rows = [["Models", *GAINS, "Fixes"], ["---"] * (len(GAINS) + 2)]
-    rows += [[", ".join(names), *cells] for cells, names in alike.items()]
+        assert all(gets.keys() & names for names in GAINS), f"the page promises too much for {name}"
+        alike[str([*gets.values()].count("fix"))].append(name)
+    rows = [[", ".join(names), fixes] for fixes, names in alike.items()]
     before, _, rest = MODELS_PAGE.read_text().partition(MODELS_START)
-    table = "".join(f"| {' | '.join(r)} |\n" for r in rows)
+    table = _table(["Models", "Fixes that they need"], rows)
     return f"{before}{MODELS_START}\n{table}\n{MODELS_END}{rest.partition(MODELS_END)[2]}"
 
 
 def page() -> str:
-    rows = [["Patches", "Class", "Why", "Needs"], ["---"] * 4, *rows_of_patches()]
-    return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "".join(f"| {' | '.join(r)} |\n" for r in rows)
+    table = _table(["Patches", "Class", "Why", "Needs"], rows_of_patches())
+    return f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n{table}"
 
 
 if __name__ == "__main__":
