@@ -96,6 +96,10 @@ class TestDecodePositions(TestCase):
 
 
 class TestPadding(TestCase):
+    def setUp(self):
+        super().setUp()
+        import sglang.srt.managers.scheduler  # noqa: F401 (the patch arrives with it)
+
     def pad(self, ids, inputs):
         from sglang.srt.managers import mm_utils
 
