@@ -140,6 +140,7 @@ class TestVerify(unittest.TestCase):
         self.assertRegex(done.stderr, "checking qwen3_vl video as H.264")
         self.assertRegex(done.stdout, r"device: H100(?s:.*)triton +ok\ntower_graph +ok(?s:.*)qwen_media +ok")
 
+    @pytest.mark.rare
     def test_wrong_patches_are_caught(self):
         done = run_python("-c", WRONG_PATCHES, setting="off", env=QUICK_BOOT)
         self.assertEqual(done.returncode, 1, done.stderr)

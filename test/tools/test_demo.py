@@ -141,6 +141,7 @@ class TestRuns(DemoTestCase):
         self.assertEqual(tool.returncode, code, out + errors[-3000:])
         return out
 
+    @pytest.mark.rare
     def test_own_files(self):
         clear = picture(256, 256).convert("RGBA")
         clear.paste((0, 0, 0, 0), (0, 0, 256, 128))
