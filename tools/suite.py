@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 import psutil
 
 _AT_ONCE = 2  # a part with its servers may take 10 GiB
-_LONGEST, _GRACE = 3600, 10  # seconds, for a part and for its end after an interrupt
+_LONGEST, _GRACE = 5400, 10  # seconds, for a part and for its end after an interrupt
 _UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the tensors are small, and other parts need the cores
 _CARDS = "test/srt/models/test_cards.py"

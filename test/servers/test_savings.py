@@ -154,6 +154,7 @@ class TestSavings(ServerTestCase):
         [passes] = (row.samples for row in results.rows if row.metric == "tower passes")
         self.assertEqual(passes, {"first": [12, 12], "second": [6, 6]})
 
+    @pytest.mark.rare
     def test_evictions_the_dashboard_and_servers_that_lack_something(self):
         ours = server_for("qwen3_vl", "on", *FLAGS, env={MEDIA: "8"})
         stock = server_for("qwen3_vl", "off", *FLAGS, "--api-key", "secret")

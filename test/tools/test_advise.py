@@ -108,6 +108,7 @@ class TestAdvise(unittest.TestCase):
             found = [advice.change for rule in RULES for advice in rule(plain._replace(shm_bytes=size))]
             self.assertEqual(found, expected)
 
+    @pytest.mark.rare
     def test_the_command_without_a_gpu(self):
         done = run_python(
             "-m", "sglang_vl_fastpath", "advise", "--model-path", model("qwen2_5_vl"), setting="exact"

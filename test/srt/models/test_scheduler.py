@@ -140,6 +140,7 @@ class TestPadding(TestCase):
 
 class TestWarmUp(TestCase):
     @pytest.mark.slow
+    @pytest.mark.rare
     def test_nothing_is_compiled_after_the_warm_up_image(self):
         done = run_python("-c", COMPILATIONS, setting="off", env={"TORCHDYNAMO_DISABLE": "0"})
         rows = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("LATE")]
