@@ -3,11 +3,13 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
+
+from doc_tables import table_of
 
 from sglang_vl_fastpath.commands.bench.report import describe, number
 from sglang_vl_fastpath.commands.bench.results import Results, Row
@@ -43,11 +45,6 @@ def _change(row: Row) -> str:
     return change if (ratio := row.ratio()) and ratio.verdict == "better" else f"{change}, within noise"
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    first, *rest = (f"| {' | '.join(row)} |\n" for row in (head, *rows))
-    return "".join([first, "|---" * len(head) + "|\n", *rest])
-
-
 def headlines() -> str:
     lines = {
         "Tokens prefilled for three chats that add videos and images in turn": ("mixed_chat", _TOKENS),
@@ -62,7 +59,7 @@ def headlines() -> str:
         "Another client's longest wait beside that video": (_VIDEO, _WAIT),
     }
     rows = ([line, *(_change(_row(name, *key)) for name in MODELS)] for line, key in lines.items())
-    return _table(["Stock → with the package", *MODELS.values()], rows)
+    return table_of(["Stock → with the package", *MODELS.values()], rows)
 
 
 def servers() -> str:
@@ -83,7 +80,7 @@ def servers() -> str:
     rows += [[line, "Qwen3-VL", *_cells(_row("qwen3_vl", case, _TTFT))] for line, case in more.items()]
     png = _row("qwen3_vl", _PNG, "HTTP process CPU time a request")
     rows.append(["HTTP CPU time for a new 1080p PNG screenshot", "Qwen3-VL", *_cells(png)])
-    return _table(["Measure", "Model", *_HEAD], rows)
+    return table_of(["Measure", "Model", *_HEAD], rows)
 
 
 def ops() -> str:
@@ -97,7 +94,7 @@ def ops() -> str:
     rows = (
         [f"`{row.name}`", row.case, *_cells(row)] for row in _rows("ops") if chosen.get(row.name) == row.case
     )
-    return _table(["Op", "Case", *_HEAD], rows)
+    return table_of(["Op", "Case", *_HEAD], rows)
 
 
 _TABLES: dict[str, Callable[[], str]] = {table.__name__: table for table in (headlines, servers, ops)}

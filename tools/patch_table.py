@@ -6,6 +6,8 @@ from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
+from doc_tables import table_of
+
 from sglang_vl_fastpath.catalog import PATCHES, RECORDS, coverage
 from sglang_vl_fastpath.common.known import KNOWN
 from sglang_vl_fastpath.patcher.engine import Engine, Status
@@ -34,11 +36,6 @@ class AnyRelease(Engine):
         return False
 
 
-def _table(head: list[str], rows: list[list[str]]) -> str:
-    first, *rest = (f"| {' | '.join(row)} |\n" for row in (head, *rows))
-    return "".join([first, "|---" * len(head) + "|\n", *rest])
-
-
 def rows_of_patches() -> list[list[str]]:
     """Patches that differ only in their family share a row. The fixes have a page of their own."""
     known, alike = {patch.name for patch in PATCHES}, defaultdict(list)
@@ -65,12 +62,12 @@ def models_page() -> str:
         alike[str([*gets.values()].count("fix"))].append(name)
     rows = [[", ".join(names), fixes] for fixes, names in alike.items()]
     before, _, rest = MODELS_PAGE.read_text().partition(MODELS_START)
-    table = _table(["Models", "Fixes that they need"], rows)
+    table = table_of(["Models", "Fixes that they need"], rows)
     return f"{before}{MODELS_START}\n{table}\n{MODELS_END}{rest.partition(MODELS_END)[2]}"
 
 
 def page() -> str:
-    table = _table(["Patches", "Class", "Why", "Needs"], rows_of_patches())
+    table = table_of(["Patches", "Class", "Why", "Needs"], rows_of_patches())
     return f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n{table}"
 
 

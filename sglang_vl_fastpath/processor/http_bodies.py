@@ -36,9 +36,8 @@ class _Part(NamedTuple):
 
     @property
     def inside(self) -> Any:
-        if isinstance(
-            source := self.fields.get("source"), dict
-        ):  # Anthropic's, as SGLang turns it into a URL
+        source = self.fields.get("source")
+        if isinstance(source, dict):  # Anthropic's, as SGLang turns it into a URL
             return (
                 source.get("url")
                 or f"data:{source.get('media_type', 'image/png')};base64,{source.get('data')}"
@@ -99,11 +98,11 @@ async def parse(site: Site, self: Any) -> object:
 def _hand_down_the_options(body: dict[str, Any]) -> None:
     """The responses route drops a request's own, and keeps those of its parts."""
     for kind in FIELDS:
-        shared, parts = (
-            for_all(SimpleNamespace(**body), kind),
-            [one for one in _parts(body["input"]) if one.kind == kind],
-        )
-        for place, part in enumerate(parts if shared else ()):
+        shared = for_all(SimpleNamespace(**body), kind)
+        if not shared:
+            continue
+        parts = [one for one in _parts(body["input"]) if one.kind == kind]
+        for place, part in enumerate(parts):
             part.fields.update(of_one(shared, place, len(parts)) | picked(part.fields, kind))
 
 
