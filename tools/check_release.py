@@ -20,7 +20,7 @@ from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
-from releases import recording
+from releases import options, recording
 from releases.trees import DIGESTS, Trees, fetch, folders_of, locate
 from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher import interfaces, matching, source
@@ -138,8 +138,11 @@ def main() -> int:
             except recording.Refused as refusal:
                 sys.exit(f"not recorded: {refusal}")
             DIGESTS.write_text(json.dumps(recorded, indent=1) + "\n")
+            options.record(trees["sglang"])
         else:
             report(trees, args.against)
+            if unknown := options.unknown(trees["sglang"]):
+                print("\nnew flags and options, which our processor may have to follow:", *unknown)
         reasons = skipped(trees)
         applying = sum(patch.name not in reasons for patch in PATCHES)
         print(f"\nSGLang {trees['sglang'].version}: {applying} of {len(PATCHES)} patches apply")

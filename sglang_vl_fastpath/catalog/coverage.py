@@ -51,7 +51,7 @@ def _lost_carriers(engine: Engine, rows: Sequence[Status], model: Model) -> dict
     """For each patch that needs another only on this kind of server, that one's row if it is skipped."""
     needed = {"encoder_pipeline": model.on_an_encoder, "encoder_requests": model.has_encoders}
     needed |= dict.fromkeys(
-        ("chat_requests", "responses_requests", "request_bodies"), not model.on_an_encoder
+        ("batch_rows", "chat_requests", "responses_requests", "request_bodies"), not model.on_an_encoder
     )
     lost = (row for row in rows if needed.get(row.name) and row.state == "skipped")
     return {name: row for row in lost for name in engine.record(row.name).carries}

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sglang_vl_fastpath.catalog import coverage
+from sglang_vl_fastpath.catalog import PATCHES, coverage
 from sglang_vl_fastpath.catalog.engines import VERSION
 from sglang_vl_fastpath.catalog.engines import patching as _engine
 from sglang_vl_fastpath.common import describing, upstream
@@ -24,7 +24,7 @@ from sglang_vl_fastpath.patcher import children, metrics
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.log import logger
-from sglang_vl_fastpath.patcher.settings import mode_of, refusal, wants_strict
+from sglang_vl_fastpath.patcher.settings import FIXES, parse, refusal, wants_strict
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import figures
 from sglang_vl_fastpath.processor.cache import lifetime
@@ -33,13 +33,14 @@ from sglang_vl_fastpath.scheduler import counting, embedding_cache, ranks
 _REFUSAL = "refusal"  # the file in which a worker tells its launcher why it would not start
 _POLL_SECONDS = 0.5
 _RUST = "SGLANG_RUST_SERVER is set, so SGLang's Python HTTP process does not run"
+_GRPC = "under --smg-grpc-mode the gateway prepares the media, and sends ready pixels to the scheduler"
 
 
 def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwargs: object) -> None:
     site.original(self, *args, **kwargs)
     try:
         model = describing.describe(self.model_config, _processor_of(self))
-        _report(role, model, getattr(self, "rust_server", None) is not None)
+        _report(role, model, _why_no_http_process(self))
         if metrics.is_started and coverage.is_covered(model):
             _start_counting(self.model_config) if role == "scheduler" else _start_preparing()
     except Exception as error:
@@ -51,6 +52,14 @@ def _started(role: str, site: Site, self: upstream.Server, *args: object, **kwar
 
 
 http, scheduler, encoder = (partial(_started, role) for role in ("http", "scheduler", "encoder"))
+
+
+def _why_no_http_process(server: object) -> str | None:
+    if getattr(server, "rust_server", None) is not None:
+        return _RUST
+    context = load(upstream.Context)
+    is_behind_the_gateway = getattr(context.get_serving(), "smg_grpc_mode", False)  # SGLang 0.5 has it
+    return _GRPC if is_behind_the_gateway and not context.get_disagg().encoder_only else None
 
 
 def _start_counting(model_config: object) -> None:
@@ -107,13 +116,13 @@ def _end_on_a_refusal(note: Path) -> None:
         os._exit(1)
 
 
-def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
+def _report(role: str, model: Model, why_no_http: str | None) -> None:
     if role == "scheduler" and is_our_model(model.classes):
         for patch in filter(None, map(_engine.applied, ("encode_once", "embedding_cache"))):
             ranks.may_engage(patch)  # so that it says now, and not at its first use, if it cannot
 
     def rows(source: Sequence[Status], counts_idle: bool) -> coverage.Coverage:
-        seen = [_as_seen(row, counts_idle, hosts_rust_server) for row in source]
+        seen = [_as_seen(row, counts_idle, why_no_http) for row in source]
         return coverage.for_model(_engine, seen, model)
 
     # Each process also reads ahead for the others, which may start late or fail without an exit code.
@@ -125,8 +134,8 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
     everything, foreign = rows(_engine.status(with_internal=True), counts_idle=True)
     if carrier := _engine.applied("encoder_requests"):  # whose own code cannot see the model
         carrier.idle = foreign.get("media_cache")
-    if bypassed := [row.name for row in everything if row.reason == _RUST]:
-        logger.warning("do not count on %s: %s.", ", ".join(bypassed), _RUST)
+    if bypassed := [row.name for row in everything if row.reason == why_no_http]:
+        logger.warning("do not count on %s: %s.", ", ".join(bypassed), why_no_http)
     own = [row for row in everything if role in _engine.record(row.name).roles or row.name in bypassed]
     _log(role, model, own, foreign)
     if unfixed := [row.name for row in own if row.kind == "fix" and row.state == "skipped"]:
@@ -141,18 +150,13 @@ def _report(role: str, model: Model, hosts_rust_server: bool) -> None:
         _start_metrics(role, own)
 
 
-def _as_seen(row: Status, counts_idle: bool, hosts_rust_server: bool) -> Status:
+def _as_seen(row: Status, counts_idle: bool, why_no_http: str | None) -> Status:
     """A patch that is in place and bypassed counts as skipped."""
     patch, record = _engine.applied(row.name), _engine.record(row.name)
     if row.state in ("off", "skipped"):
         return row
-    if (
-        hosts_rust_server
-        and "http" in record.roles
-        and not record.is_internal
-        and not row.name.endswith("_mrope")
-    ):
-        return row._replace(state="skipped", reason=_RUST)
+    if why_no_http and "http" in record.roles and not record.is_internal and not row.name.endswith("_mrope"):
+        return row._replace(state="skipped", reason=why_no_http)
     reason = patch and (patch.unused or patch.foreign_hook() or (counts_idle and patch.idle))
     return row._replace(state="skipped", reason=reason) if reason else row
 
@@ -175,12 +179,23 @@ def _log(role: str, model: Model, rows: Sequence[Status], foreign: dict[str, str
     )
 
 
+def mode_in_force() -> str:
+    """The mode, with the switches that give the server other fixes than that mode has."""
+    names = [patch.name for patch in PATCHES]
+    asked, switches = parse(_engine.setting, names)
+    mode = "exact" if asked == "on" and why_exact() else asked
+    has_fixes = switches.get(FIXES, asked == "on")
+    words = {FIXES: has_fixes} if has_fixes != (mode == "on") else {}
+    for name, is_on in sorted(switches.items()):
+        if name != FIXES and _engine.record(name).kind == "fix" and is_on != has_fixes:
+            words[name] = is_on
+    return ",".join([mode, *(f"{'+' if is_on else '-'}{name}" for name, is_on in words.items())])
+
+
 def _start_metrics(role: str, rows: Sequence[Status]) -> None:
     is_first = not metrics.is_started  # a process may start several engines in turn
     metrics.start()
-    mode = mode_of(_engine.setting)
-    mode = "exact" if mode == "on" and why_exact() else mode
-    metrics.INFO.set(1, VERSION, mode, role)
+    metrics.INFO.set(1, VERSION, mode_in_force(), role)
     for row in rows:
         if row.kind == "fix" and not row.reason.startswith(ELSEWHERE):
             metrics.FAULTS.add(0, row.name)

@@ -7,6 +7,7 @@ from typing import Any
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.processor import upstream
 from sglang_vl_fastpath.processor.family import Family
+from sglang_vl_fastpath.processor.limits import is_empty
 from sglang_vl_fastpath.processor.switches import Switches
 
 
@@ -25,6 +26,10 @@ class Call:
         return bool(self.prompt) and (isinstance(self.prompt, str) or type(self.prompt[0]) is int)
 
     @property
+    def has_audio(self) -> bool:
+        return not is_empty(self.request.audio_data)
+
+    @property
     def counts(self) -> dict[str, int]:
         return {kind: len(some) for kind, some in self.media.items()}
 
@@ -36,7 +41,9 @@ class Call:
     def is_short_way(self) -> bool:
         """Whether SGLang would take its shorter way for a request with images alone."""
         owner = self.owner
-        has_one = hasattr(owner, "artifact_modality") and not self.media["video"]
+        has_one = hasattr(owner, "artifact_modality") and not (
+            self.request.video_data or self.request.audio_data
+        )
         return has_one and (owner.uses_media_artifacts_without_cache or owner.mm_preprocess_cache.enabled)
 
     def takes_dicts(self, kind: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from sglang_vl_fastpath.common.families import PROCESSORS
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
+from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import new_options, setup, subclass, trial, upstream
 from sglang_vl_fastpath.processor.cache import folders, lifetime
@@ -49,9 +50,12 @@ def _equip(patch: AppliedPatch, owner: Any) -> None:
     device = str(owner._fast_image_processor_device(owner._processor) or "cpu").partition(":")[0]
     if device not in ("cpu", "cuda"):
         return _go_without(patch, "the device is not a CPU, CUDA or ROCm")
-    if option := new_options.of_the_server(owner):
-        owner.fastpath_patch = None
-        return patch.warn(f"the server sets {option}, which we do not know. Upgrade sglang-vl-fastpath")
+    if unknown := new_options.of_the_server(owner):
+        logger.warning(
+            "we do not know %s. A trial with small media decides whether our processor serves this server. "
+            "Upgrade sglang-vl-fastpath.",
+            ", ".join(unknown),
+        )
     switches = Switches.around(patch)
     built = setup.build(owner, switches)
     if difference := trial.difference(owner, patch, built):

@@ -25,7 +25,13 @@ from sglang_vl_fastpath.processor.plan import USUAL_RATE
 from sglang_vl_fastpath.processor.qwen import Qwen25
 from sglang_vl_fastpath.processor.reading import Reader
 from sglang_vl_fastpath.processor.routes import TENANT
-from sglang_vl_fastpath.processor.setup import FAMILIES, Setup, context_length, try_the_png_decoder
+from sglang_vl_fastpath.processor.setup import (
+    FAMILIES,
+    Setup,
+    context_length,
+    family_for,
+    try_the_png_decoder,
+)
 from sglang_vl_fastpath.processor.switches import Switches
 from sglang_vl_fastpath.processor.wanting import are_covered, wanted_of
 from sglang_vl_fastpath.processor.workers import Workers
@@ -63,7 +69,7 @@ def _whole_processor(self: upstream.Preprocessor) -> Any:
 
 
 def _setup(self: upstream.Preprocessor, patch: AppliedPatch, whole: Any) -> Setup:
-    family, switches = FAMILIES[type(whole).__name__](whole), Switches.around(patch)
+    family, switches = family_for(self.model_config.hf_config, whole), Switches.around(patch)
     if isinstance(family, Qwen25):  # here stock assumes the rate that it was asked for
         family.assumed_rate = self.vision_config["video"].get("fps") or USUAL_RATE
     if "pixels" in switches:
@@ -95,7 +101,8 @@ async def _prepare(kind: str, site: Site, self: Any, mm_items: object, *args: ob
         return await site.original(self, mm_items, *args)
     job.switches.count(["checks"])
     with diagnosis.naming_bad_media(job.switches):
-        prepared = await pipeline.prepare(job, wanted, partial(_read, Reader(job)), Packing())
+        sources = await pipeline.read(job, wanted, partial(_read, Reader(job)))
+        prepared = await pipeline.prepare(job, wanted, sources, Packing())
     figures.note_savings(None, prepared.savings)
     return await asyncio.to_thread(_result, self, job, prepared)
 

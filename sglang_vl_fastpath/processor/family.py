@@ -51,7 +51,9 @@ class Family(ABC):
     def form(self, kind: str, options: upstream.Config, is_called_alone: bool = False) -> Form:
         """A part that SGLang calls alone does not get the tokenizer's options."""
         usual = {} if is_called_alone else self._usual[kind]
-        return Form(kind, getattr(self.whole, f"{kind}_processor"), {**usual, **options})
+        merged = {**usual, **options}
+        merged.pop("return_tensors", None)  # each call asks for tensors itself
+        return Form(kind, getattr(self.whole, f"{kind}_processor"), merged)
 
     @abstractmethod
     def rules(self, kind: str, config: upstream.Config, fixes: frozenset[str]) -> Rules: ...

@@ -7,7 +7,7 @@ from sglang_vl_fastpath.processor.records import CHOICE, EITHER, PREPARING, here
 _REQUESTS = "sglang.srt.managers.io_struct"
 _PREPROCESSOR = "sglang.srt.disaggregation.encoder.preprocessor"
 _RECEIVER = "sglang.srt.disaggregation.encoder.receiver"
-_QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.whole == "Qwen2_5_VLProcessor")
+_QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.type == "qwen2_5_vl")
 _QWEN2 = only(
     f"{QWEN2_VL}, {QWEN2_5_VL}", lambda model: model.whole in ("Qwen2VLProcessor", "Qwen2_5_VLProcessor")
 )
@@ -64,9 +64,6 @@ FIX_PATCHES = (
         ALL_MODELS,
         "Stock ignores a request's own limits on its media, such as `fps` and `max_pixels`.",
         "stock follows these options for each item",
-    )._replace(
-        module=_REQUESTS,
-        wraps={f"{_REQUESTS}:GenerateReqInput.__getitem__": here("routes:pass_to_each_prompt")},
     ),
     _fix(
         "long_videos",
@@ -164,7 +161,7 @@ FIX_PATCHES = (
         "tiff_pages",
         ALL_MODELS,
         "Stock answers about the first picture in a TIFF, and leaves its other pages out.",
-        "stock serves or refuses a scan of several pages",
+        "stock serves each page of a scan",
     ),
     _fix(
         "loose_base64",
@@ -226,6 +223,22 @@ def _route(name: str, module: str, function: str, adapter: str, *reads: str) -> 
 
 # No patch needs these, since some servers do without them. Each is on while a patch that it carries is.
 CARRIERS = (
+    Patch(
+        "batch_rows",
+        "exact",
+        ALL_MODELS,
+        why="SGLang tells its processor neither a batch's options nor which row it prepares.",
+        retire_when="request_options and the checks have gone",
+        module=_REQUESTS,
+        wraps={
+            f"{_REQUESTS}:{name}.__getitem__": here("routes:split_a_batch")
+            for name in ("GenerateReqInput", "EmbeddingReqInput")
+        },
+        needs=EITHER,
+        uses=("request_options",),
+        carries=("request_options",),
+        is_internal=True,
+    ),
     _route("chat_requests", _CHAT, "OpenAIServingChat._convert_to_internal_request", "chat", "Chat"),
     _route(
         "responses_requests", _RESPONSES, "OpenAIServingResponses._make_request", "responses", "Responses"

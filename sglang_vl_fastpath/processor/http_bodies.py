@@ -10,6 +10,7 @@ from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.backgrounds import is_warm_up
 from sglang_vl_fastpath.processor.limits import (
     FIELDS,
     Options,
@@ -20,7 +21,7 @@ from sglang_vl_fastpath.processor.limits import (
     url_of,
 )
 
-_KEPT_BY_STOCK = ("fps", "max_frames", "detail")  # inside `image_url` or `video_url`
+_KEPT_BY_STOCK = ("fps", "max_frames")  # inside `image_url` or `video_url`
 # The types of a part in OpenAI's two interfaces and in Anthropic's
 _KINDS = {
     **dict.fromkeys(("image_url", "input_image", "image"), "image"),
@@ -77,7 +78,7 @@ async def parse(site: Site, self: Any) -> object:
                 and fields.get("detail") == "original"
                 and _acts(site, "request_options")
             ):
-                fields["detail"] = "auto"  # SGLang refuses OpenAI's newest value
+                fields["detail"] = "high"  # SGLang refuses OpenAI's newest value
         data = part.fields.get("file_data")
         if (
             part.fields["type"] == "input_file"
@@ -165,7 +166,7 @@ def _options_of(items: Sequence[object], kind: str, parts: Sequence[_Part]) -> l
 
 
 def _check_nothing_is_dropped(patch: AppliedPatch, parts: Sequence[_Part], passed_on: object) -> None:
-    for kind, count in Counter(part.kind for part in parts).items():
+    for kind, count in Counter(part.kind for part in parts if not is_warm_up(url_of(part.inside))).items():
         passed = len(getattr(passed_on, f"{kind}_data", None) or ())
         if passed < count and (fix := patch.sibling("dropped_media")):
             fix.ran()

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image, ImageSequence
 
+from sglang_vl_fastpath.processor.form import Sides
 from sglang_vl_fastpath.processor.reading import UnusableImage
 from sglang_vl_fastpath.processor.switches import Switches
 
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _LARGEST_THUMBNAIL = 320  # pixels along a side
-_MOST_PAGES = 1000  # that are counted
+MOST_PAGES = 1000
+TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # how one starts
 _IS_NO_PAGE, _IS_A_PAGE = 0b101, 0b10  # TIFF's flags for a thumbnail or a mask, and for one page of several
 _FAX_DOTS, _FAX_LINES = (200, 203, 204), (98, 100, 196, 391, 392, 400)  # in an inch
 
@@ -53,21 +55,31 @@ def _pixel_shape(image: Image.Image) -> float:
     return 1
 
 
+class SeveralPages(UnusableImage):
+    """Where only one picture fits."""
+
+
+def pages_of(content: object) -> dict[int, Sides]:
+    """Each page's number among the pictures of a TIFF, with its size. Any other file has none."""
+    if not (isinstance(content, bytes) and content.startswith(TIFF) and (image := opened(content))):
+        return {}
+    return dict.fromkeys(_pages(image), (image.height, image.width))
+
+
 def only_page(switches: Switches, image: Image.Image) -> int:
     """Its number among the pictures of a TIFF."""
     pages = list(_pages(image))
     image.seek(page := pages[0] if pages else 0)
     if len(pages) > 1:
         switches.count(["tiff_pages"])
-        count = f"{len(pages)}{' or more' * (len(pages) >= _MOST_PAGES)}"
-        raise UnusableImage(f"it is a TIFF with {count} pages. Send each page as an image of its own")
+        raise SeveralPages(f"it is a TIFF with {len(pages)} pages. Send each page as an image of its own")
     return page
 
 
 def _pages(image: Any) -> Iterator[int]:
     first = None
     with contextlib.suppress(OSError, SyntaxError, TypeError, ValueError, KeyError):  # a damaged later entry
-        for number, one in enumerate(islice(ImageSequence.Iterator(image), _MOST_PAGES)):
+        for number, one in enumerate(islice(ImageSequence.Iterator(image), 2 * MOST_PAGES + 2)):
             flags = image.tag_v2.get(ExifTags.Base.NewSubfileType, 0)
             is_marked = flags & _IS_A_PAGE or ExifTags.Base.PageNumber in image.tag_v2
             if not flags & _IS_NO_PAGE and (is_marked or not (first and _is_a_miniature(one.size, first))):

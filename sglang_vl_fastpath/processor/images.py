@@ -38,12 +38,26 @@ class Picture(NamedTuple):
         return height, width
 
 
-def decode(job: Job, content: object) -> Picture:
+def header_of(job: Job, content: object) -> tuple[Sides, float] | None:
+    """The sides that `decode` will give, and the shape of a pixel. None if only decoding can tell."""
+    file = _opened(job, content, set(), None) or image_files.opened(content)
+    if not isinstance(file, Image.Image):
+        return None
+    header = image_files.header_of(file)
+    if header.orientation > 4 or (
+        file.format == "PNG" and isinstance(content, bytes) and not png.ends_with_its_pixels(content)
+    ):
+        return None
+    is_stretched = "pixel_shape" in job.switches and is_uneven(header.pixel_shape)
+    return (file.height, file.width), header.pixel_shape if is_stretched else 1
+
+
+def decode(job: Job, content: object, page: int | None = None) -> Picture:
     """`content` is a file's bytes, or an image that came decoded."""
     if isinstance(content, np.ndarray | torch.Tensor):
         return Picture(torch.as_tensor(content))
     fixes: set[str] = set()
-    file = _opened(job, content, fixes)
+    file = _opened(job, content, fixes, page)
     header = image_files.header_of(file)
     pixels = _loaded(job, content, file)
     if "upright_photos" in job.switches and (turn := _turn_left_undone(pixels, content, header)) > 1:
@@ -57,14 +71,17 @@ def decode(job: Job, content: object) -> Picture:
     return Picture(pixels, frozenset(fixes))
 
 
-def _opened(job: Job, content: object, fixes: set[str]) -> Image.Image | None:
-    """For the fixes that read its header. It stands at its only page."""
+def _opened(job: Job, content: object, fixes: set[str], page: int | None) -> Image.Image | None:
+    """For the fixes that read its header. It stands at `page`, or at its only one."""
     if job.switches.fixes.isdisjoint(("upright_photos", "pixel_shape", "tiff_pages", "heic_photos")):
         return None
     file = image_files.opened(content)
     if file is None and image_files.is_heif(content) and job.switches.runs("heic_photos"):
         image_files.teach_pillow_heif()
-    if file and file is not content and file.format == "TIFF" and "tiff_pages" in job.switches:
+    if file and page is not None:
+        file.seek(page)
+        fixes.add("tiff_pages")
+    elif file and file is not content and file.format == "TIFF" and "tiff_pages" in job.switches:
         fixes.update(["tiff_pages"] * bool(image_files.only_page(job.switches, file)))
     return file
 
@@ -149,6 +166,10 @@ def plan(form: Form, picture: Picture, limits: Limits) -> Plan:
     if size is None and sides != picture.sides:
         size = form.final_size(sides)
     return Plan(form, picture.sides, size and Resize(size), fixes=picture.fixes)
+
+
+def size_for(form: Form, sides: Sides, limits: Limits) -> Sides:
+    return (_asked_size(form, sides, limits) if any(limits) else None) or form.final_size(sides)
 
 
 def _asked_size(form: Form, sides: Sides, limits: Limits) -> Sides | None:

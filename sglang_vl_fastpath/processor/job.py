@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Wanted(NamedTuple):
     url: object  # without them. It may also be bytes, or pixels
     limits: Limits
     fixes: frozenset[str] = frozenset()  # that acted on the way here
+    page: int | None = None  # its number among the pictures of a TIFF that has several pages
 
 
 class Placement(NamedTuple):
@@ -37,6 +39,8 @@ class Placement(NamedTuple):
     decodes_video_on_the_card: bool = False
     keeps_features_on_the_card: bool = False
     retries_on_the_cpu: bool = False  # when the card is full
+    resizes_large_images_on_the_cpu: bool = False
+    room_on_the_card: Callable[[], float] = lambda: math.inf  # bytes, for one request's images
     dtype: torch.dtype | None = None  # to which pixels are cast
     pool: Callable[[str | None], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     has_a_pool_per_call: bool = False  # whose end aborts the process while another thread is in one

@@ -95,6 +95,17 @@ class Limits(NamedTuple):
         )
 
 
+def is_empty(field: object) -> bool:
+    """Whether it holds no media. SGLang itself writes `[None]` for a row of a batch that has no image."""
+    if isinstance(field, list):
+        return all(map(is_empty, field))
+    return field is None or (isinstance(field, str | bytes) and not field)
+
+
+def items_in(field: object) -> list[Any]:
+    return [item for item in (field if isinstance(field, list) else [field]) if not is_empty(item)]
+
+
 def sent_for(request: upstream.Request | None, form: Form, items: list[object]) -> list[Options]:
     """For each item: the request's options, and over them its own."""
     shared = for_all(request, form.kind)
@@ -102,6 +113,14 @@ def sent_for(request: upstream.Request | None, form: Form, items: list[object]) 
         _as_meant(form, of_one(shared, place, len(items)) | picked(own_options(one), form.kind))
         for place, one in enumerate(items)
     ]
+
+
+def is_listed(key: str, value: object) -> bool:
+    """Whether it has a value for each item. Some options are lists of numbers themselves."""
+    if not isinstance(value, list):
+        return False
+    is_numbers = all(type(one) in (int, float) for one in value)
+    return not (is_numbers and (key in ("image_mean", "image_std") or (key == "size" and len(value) == 2)))
 
 
 def typed(options: Options, kind: str) -> Limits:
@@ -141,17 +160,20 @@ def names_for(kind: str) -> tuple[str, ...]:
 
 def of_one(shared: Options, place: int, count: int) -> Options:
     """A list has a value for each item, as qwen-vl-utils gives `fps`."""
-    each = {key for key, one in shared.items() if isinstance(one, list) and len(one) == count}
     values = {
-        key: one[place] if key in each - {"image_mean", "image_std"} else one for key, one in shared.items()
+        key: one[place] if is_listed(key, one) and len(one) == count else one for key, one in shared.items()
     }
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if _is_set(key, value)}
 
 
 def picked(source: object, kind: str) -> Options:
     given = _mapping(source)
-    found = {key: given[key] for key in names_for(kind) if given.get(key) is not None}
-    return {key: value for key, value in found.items() if key != "detail" or value == "low"}
+    return {key: given[key] for key in names_for(kind) if _is_set(key, given.get(key))}
+
+
+def _is_set(key: str, value: object) -> bool:
+    is_empty_list = isinstance(value, list) and not value
+    return not (value is None or is_empty_list or (key == "detail" and value == "auto"))
 
 
 def _as_meant(form: Form, sent: Options) -> Options:
@@ -159,8 +181,11 @@ def _as_meant(form: Form, sent: Options) -> Options:
     options = _as_limits({key: value for key, value in sent.items() if key in _FOLLOWED[form.kind]})
     for key in sent.keys() - _FOLLOWED[form.kind]:
         if key == "detail":
-            low, own = math.prod(form.final_size(_LOW_DETAIL)), options.get("max_pixels", math.inf)
-            options["max_pixels"] = min(low, own) if type(own) in (int, float) else own
+            if isinstance(sent[key], list):
+                raise ValueError(f"detail has {len(sent[key])} values, and needs one for each image.")
+            if str(sent[key]).lower() == "low":
+                low, own = math.prod(form.final_size(_LOW_DETAIL)), options.get("max_pixels", math.inf)
+                options["max_pixels"] = min(low, own) if type(own) in (int, float) else own
         elif key in _SWITCHES:
             options |= {_SWITCHES[key]: True} if str(sent[key]).lower() in ("false", "0") else {}
         elif not (key in _ONLY_WITH_A_SWITCH or _is_as_served(form, key, sent[key])):
@@ -235,6 +260,8 @@ def _check(options: Options, kind: str) -> None:
 
 
 def _check_number(name: str, value: Any) -> None:
+    if isinstance(value, list):
+        raise ValueError(f"{name} has {len(value)} values, and needs one for each item, or one for all.")
     least = _SLOWEST if name.endswith("fps") else 1
     if type(value) not in (int, float) or not value >= least:
         raise ValueError(f"{name} must be a number of at least {least}, and not {value!r:.40}.")

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from sglang_vl_fastpath.processor import images, pixels, reading
+from sglang_vl_fastpath.processor import images, pixels, reading, stopwatch
 from sglang_vl_fastpath.processor.cache.entries import Entry, Part
 from sglang_vl_fastpath.processor.cache.sources import Source
 from sglang_vl_fastpath.processor.figures import PREPARE_SECONDS
@@ -59,10 +58,17 @@ async def open_and_plan(job: Job, key: str, one: Wanted, source: Source) -> Task
     plan = planning.plan(job.family, rules, clip.probe, limits, one.given)
     _check_the_size(one, plan)
     plan = decoding.within_the_byte_limit(job, clip, plan)
+    if clip.probe.origin == "list":
+        await frame_lists.fetch(job, clip, plan)
     return Task(key, source, clip, _with(plan, fixes), bool(source.digest) and clip.is_as_digested, cost)
 
 
 def _check_the_size(one: Wanted, plan: Plan) -> None:
+    if not plan.form["do_resize"] and any(side % plan.form.factor for side in plan.size):
+        raise ValueError(
+            f"This model's processor does not resize, and {one.kind} {one.place} is "
+            f"{plan.size[1]}x{plan.size[0]}. Its sides must be multiples of {plan.form.factor}."
+        )
     if one.limits.keeps_its_size and plan.size != plan.sides:
         given, fitting = ("x".join(map(str, sides[::-1])) for sides in (plan.sides, plan.size))
         raise ValueError(
@@ -78,7 +84,7 @@ def _with(plan: Plan, fixes: frozenset[str]) -> Plan:
 def _decode_an_image(job: Job, one: Wanted, source: Source) -> images.Picture:
     job.raise_if_cancelled()  # as when another of its items was refused
     with reading.decoding_an_image(one):
-        return images.decode(job, source.content)
+        return images.decode(job, source.content, one.page)
 
 
 async def make(job: Job, tasks: Sequence[Task]) -> dict[str, Entry]:
@@ -108,6 +114,7 @@ def of_images(job: Job, tasks: Sequence[Task]) -> list[Entry]:
 
 async def _video(job: Job, task: Task, is_ours: bool) -> Entry:
     workers, placement = job.workers, job.placement
+    work = decoding.pixels_to_decode(task.opened, task.plan)
 
     def decode() -> object:
         job.raise_if_cancelled()
@@ -121,9 +128,11 @@ async def _video(job: Job, task: Task, is_ours: bool) -> Entry:
         return _entry(task, *_timed("video", pixels.of_a_video, job, frames, task.plan, is_as_given))
 
     if is_ours and placement.is_cpu("video") and not task.opened.is_on_the_card:
-        return await workers.decode(lambda: finish(decode()), is_ours)
+        return await workers.decode(lambda: finish(decode()), is_ours, work)
     on_the_card = workers.off_the_loop if is_ours else workers.as_stock
-    frames = await (on_the_card(decode) if task.opened.is_on_the_card else workers.decode(decode, is_ours))
+    frames = await (
+        on_the_card(decode) if task.opened.is_on_the_card else workers.decode(decode, is_ours, work)
+    )
     return await (workers.as_stock if placement.has_a_pool_per_call else on_the_card)(partial(finish, frames))
 
 
@@ -145,9 +154,9 @@ def _entry(task: Task, made: pixels.Patches, cost: float) -> Entry:
 
 
 def _timed(kind: str, work: Callable[..., _T], *args: object) -> tuple[_T, float]:
-    start = time.perf_counter()
+    watch = stopwatch.start()
     try:
         result = work(*args)
     finally:
-        PREPARE_SECONDS.add(seconds := time.perf_counter() - start, kind)
+        PREPARE_SECONDS.add(seconds := stopwatch.stop(watch), kind)
     return result, seconds

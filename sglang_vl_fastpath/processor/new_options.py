@@ -1,16 +1,15 @@
-"""Finds a media option that a later SGLang has and we do not know, since no trial can see one.
+"""Finds the media options that a later SGLang has and we do not know.
 
-An option is SGLang's if the code that our processor stands in for mentions its name.
+`tools/check_release.py --record` writes down the names that each supported release has.
 """
 
-import ast
 import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
+from sglang_vl_fastpath.common import known_options
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.processor import limits, upstream
 from sglang_vl_fastpath.processor.call import Call
@@ -28,65 +27,19 @@ _OF_AN_ITEM = {
     "max_dynamic_patch",
     "max_long_side_pixel",
 }
-# The words in the supported releases' code that could be a key of a dict, and that need nothing more of us
-_KEYS = {
-    *resources.files(__package__).joinpath("known_keys.txt").read_text().split(),
-    *(name for kind in limits.FIELDS for name in limits.names_for(kind)),
-}
-_OF_A_SERVER = {
-    *(
-        "allow_local_media_files",
-        "allow_private_media_hosts",
-        "allowed_local_media_paths",
-        "media_url_timeout",
-    ),
-    *("allowed_media_domains", "media_url_max_file_size_mb", "trust_mm_content_hashes", "mm_process_config"),
-    *("image_processor_backend", "disable_fast_image_processor", "mm_feature_transport", "mm_io_worker_num"),
-    *(
-        "mm_processor_worker_num",
-        "mm_preprocess_cache_size_mb",
-        "mm_enable_dp_encoder",
-        "rl_on_policy_target",
-    ),
-    *("base_gpu_id", "chat_template", "device", "dtype", "host", "skip_tokenizer_init", "tp_size"),
-    *("tokenizer_worker_num", "keep_mm_feature_on_device"),
-    *("SGLANG_IMAGE_MAX_PIXELS", "SGLANG_MM_AVOID_RETOKENIZE", "SGLANG_RESIZE_RESAMPLE"),
-    *("SGLANG_USE_IPC_POOL_HANDLE_CACHE", "SGLANG_MM_PRECOMPUTE_HASH"),
-}
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class _Mentions(NamedTuple):
-    texts: frozenset[str]  # which may be the keys of a dict
-    names: frozenset[str]  # the texts and the attributes
-
-
-@functools.cache
-def _mentions(processor: type) -> _Mentions:
-    homes = {
-        sys.modules[base.__module__] for base in processor.__mro__ if base.__module__.startswith("sglang.")
-    }
-    if sampler := getattr(sys.modules[processor.__module__], "smart_nframes", None):
-        homes.add(upstream.home_of(sampler))
-    nodes = [node for home in homes for node in ast.walk(ast.parse(inspect.getsource(home)))]
-    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
-    texts = frozenset(one for one in constants if isinstance(one, str) and one.isidentifier())
-    return _Mentions(texts, texts | {node.attr for node in nodes if isinstance(node, ast.Attribute)})
-
-
-def of_the_server(owner: Any) -> str | None:
-    """The first one that is set."""
-    mentions, envs = _mentions(owner.fastpath_base), load(upstream.Environment).envs
-    unknown = mentions.names - _OF_A_SERVER
-    flags = (f"--{name.replace('_', '-')}" for name in _set_fields(owner.server_args, unknown))
-    variables = {name: getattr(envs, name) for name in unknown.intersection(dir(envs)) if name.isupper()}
-    changed = (name for name, one in variables.items() if one.is_set() and one.get() != one.default)
-    parts = (owner._processor.image_processor, owner._processor.video_processor)
-    keys = mentions.texts.difference(_KEYS, *(part.valid_kwargs.__annotations__ for part in parts))
-    configured = (
-        key for config in (owner.image_config, owner.video_config) for key in _set_keys(config, keys)
-    )
-    return min([*flags, *changed, *configured], default=None)
+def of_the_server(owner: Any) -> list[str]:
+    """Those that are set. They are only worth a warning, since the trial shows whether they matter."""
+    known, envs = known_options.load(), load(upstream.Environment).envs
+    names = {*inspect.signature(type(owner.server_args)).parameters, *filter(str.isupper, dir(envs))}
+    unknown = frozenset(filter(known_options.is_about_media, names - known.flags))
+    found = [f"--{name.replace('_', '-')}" for name in _set_fields(owner.server_args, unknown)]
+    found += [name for name in unknown if name.isupper() and getattr(envs, name).is_set()]
+    for config in (owner.image_config, owner.video_config):
+        found += _set_keys(config, _unknown_in_requests(owner.fastpath_base)[1])
+    return sorted(found)
 
 
 def of_a_request(call: Call) -> str | None:
@@ -103,7 +56,16 @@ def of_a_request(call: Call) -> str | None:
 
 @functools.cache
 def _unknown_in_requests(processor: type) -> tuple[frozenset[str], frozenset[str]]:
-    return _mentions(processor).names - _OF_A_REQUEST, _mentions(processor).texts - _KEYS
+    """The fields of a request and the keys of its options that SGLang's processor names and we do not."""
+    homes = {
+        sys.modules[base.__module__] for base in processor.__mro__ if base.__module__.startswith("sglang.")
+    }
+    if sampler := getattr(sys.modules[processor.__module__], "smart_nframes", None):
+        homes.add(upstream.home_of(sampler))
+    texts, attributes = known_options.mentioned_in(map(inspect.getsource, homes))
+    fields = filter(known_options.is_about_media, (texts | attributes) - _OF_A_REQUEST)
+    followed = (name for kind in limits.FIELDS for name in limits.names_for(kind))
+    return frozenset(fields), frozenset(texts.difference(known_options.load().keys, followed))
 
 
 def _set_keys(options: object, names: frozenset[str]) -> list[str]:

@@ -26,10 +26,11 @@ class Prepared(NamedTuple):
     media_returns: bool  # whether this request, or one shortly before it, had a known item
 
 
-async def prepare(
-    job: Job, wanted: Sequence[Wanted], read: Callable[[Wanted], Source], how: Packing
-) -> Prepared:
-    sources = await asyncio.gather(*(job.workers.load(read, one) for one in wanted))
+async def read(job: Job, wanted: Sequence[Wanted], reader: Callable[[Wanted], Source]) -> list[Source]:
+    return await asyncio.gather(*(job.workers.load(reader, one) for one in wanted))
+
+
+async def prepare(job: Job, wanted: Sequence[Wanted], sources: Sequence[Source], how: Packing) -> Prepared:
     keys = _keys(job, wanted, sources)
     visit = Visit(job.cache) if job.cache and any(source.digest for source in sources) else None
     with contextlib.ExitStack() as stack:
@@ -61,7 +62,7 @@ def _keys(job: Job, wanted: Sequence[Wanted], sources: Sequence[Source]) -> list
         for kind in {one.kind for one in wanted}
     }
     return [
-        key_of(source.digest, scopes[one.kind], one.limits, options_of(one.given))
+        key_of(source.digest, scopes[one.kind], one.limits, options_of(one.given), one.page)
         for one, source in zip(wanted, sources)
     ]
 
@@ -76,7 +77,7 @@ async def _look_up(
     job.switches.patches["media_cache"].tried()
     stack.callback(lifetime.report, visit.cache)
     stack.callback(visit.close)
-    return await visit.look_up([key for key, source in zip(keys, sources) if source.digest])
+    return await visit.look_up(keys)
 
 
 def _admit(job: Job, keys: Sequence[str], found: Mapping[str, Entry], tasks: Sequence[Task]) -> None:

@@ -44,13 +44,16 @@ def of_images(job: Job, images: Sequence[Any], plans: Sequence[Plan]) -> list[Pa
         frames = (pixels_of(image) if isinstance(image, Image.Image) else image[None] for image in images)
         return [_in_one_pass(job, one, plan, as_bytes) for one, plan in zip(frames, plans)]
     made: list[Patches] = []
-    for places, is_too_large in _batches(plans):
-        # SGLang's GPU subclass gives the CPU's very bits.
-        device = (
-            "cpu" if is_too_large and "ExactGpu" in type(form.part).__name__ else placement.devices["image"]
-        )
-        may_stay = placement.keeps_features_on_the_card and not made
+    batches = list(_batches(plans))
+    room = placement.room_on_the_card() if len(batches) > 1 else math.inf
+    for places, is_too_large in batches:
+        on_the_cpu = is_too_large and placement.resizes_large_images_on_the_cpu
         some = [images[place] for place in places], [plans[place] for place in places]
+        value_bytes = 1 if as_bytes else form.temporal * (placement.dtype or torch.float32).itemsize
+        size = 0 if on_the_cpu else sum(3 * math.prod(plan.size) * value_bytes for plan in some[1])
+        may_stay = placement.keeps_features_on_the_card and size <= room
+        room -= size if may_stay else 0
+        device = "cpu" if on_the_cpu else placement.devices["image"]
         made += _by_transformers(job, *some, device, as_bytes, may_stay)
     return made
 

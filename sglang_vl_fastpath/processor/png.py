@@ -29,7 +29,7 @@ def pixels_of(content: bytes, opened: Image.Image | None = None) -> np.ndarray |
         image = opened or Image.open(io.BytesIO(content))  # which refuses a decompression bomb
         is_plain = image.mode in ("RGB", "RGBA") and (content[_DEPTH], content[_INTERLACING]) == (8, 0)
         is_as_stored = orientation_of(image) == 1 and "transparency" not in image.info
-        return _decode(content) if is_plain and is_as_stored and _ends_with_its_pixels(content) else None
+        return _decode(content) if is_plain and is_as_stored and ends_with_its_pixels(content) else None
     except Exception:
         return None
 
@@ -40,13 +40,17 @@ def _decode(content: bytes) -> np.ndarray:
     return spng_decode(content)
 
 
-def _ends_with_its_pixels(content: bytes) -> bool:
+def ends_with_its_pixels(content: bytes) -> bool:
     """Pillow reads the chunks that follow them, which may turn the picture or be refused."""
-    kinds = list(_chunks(content))
+    try:
+        kinds = list(_chunks(content))
+    except struct.error:  # the file is cut short
+        return False
     if {b"acTL", b"fcTL", b"fdAT"}.intersection(kinds):  # those of an animation
         return False
     return (
         kinds.count(b"IHDR") == 1
+        and b"IDAT" in kinds
         and kinds[-1] == b"IEND"
         and {*kinds[kinds.index(b"IDAT") : -1]} == {b"IDAT"}
     )

@@ -29,10 +29,9 @@ def image_only_positions(
     device: torch.device,
 ) -> object:
     """Qwen3's shortcut, which knows each image's span and so need not search the prompt."""
-    covered = (
-        self.model_type in QWEN_MODEL_TYPES and self.model_type.startswith("qwen3") and dtype == torch.long
-    )
-    spans = _image_spans(mm_items, self._spatial_merge_size, input_len) if covered else None
+    if not (self.model_type in QWEN_MODEL_TYPES and self.model_type.startswith("qwen3")):
+        return site.original(self, input_len, mm_items, dtype, device)  # the patch is not for this model
+    spans = _image_spans(mm_items, self._spatial_merge_size, input_len) if dtype == torch.long else None
     if spans is None:
         site.patch.left()
         return site.original(self, input_len, mm_items, dtype, device)

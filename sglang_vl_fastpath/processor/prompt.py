@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
+from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,6 +120,45 @@ def _is_sound(context: Context, prompt: Prompt) -> bool:
         if count and (pads != count or text.count(pad) != count or pad * 2 in text):
             return False
     return family.has_sound_marks(text, context.counts)
+
+
+def has_bare_pads(context: Context, prompt: Prompt) -> bool:
+    """Whether a pad token lacks its start token, by which SGLang counts the items that get positions."""
+    family, ids = context.family, prompt.expanded_ids or prompt.ids
+    for kind, count in context.counts.items():
+        if not count or (kind == "video" and family.states_times):  # whose stamps bring their own
+            continue
+        start = family.record.marks[kind][0]
+        if ids:
+            pair = context.tokenizer.convert_tokens_to_ids(start), family.pad_id(kind)
+            marked = countOf(pairwise(ids), pair)
+        else:
+            marked = prompt.text.count(start + family.pad(kind))
+        if marked != count:
+            return True
+    return False
+
+
+def with_pages(context: Context, prompt: Prompt, pages: Sequence[int]) -> Prompt:
+    """With a placeholder for each page. `pages` has their number for each of the request's images."""
+    family = context.family
+    start, end = family.record.marks["image"]
+    if prompt.runs is not None:
+        raise ValueError(
+            f"An image is a TIFF with {max(pages)} pages, and the prompt's expanded pad tokens leave no room "
+            "for them. Send one pad token for the file, or each page as an image of its own."
+        )
+    pad, counts = family.pad("image"), iter(pages)
+    text = re.sub(re.escape(pad), lambda _: (end + start).join([pad] * next(counts)), prompt.text)
+    if not prompt.ids:
+        return prompt._replace(text=text)
+    pad_id, counts, ids = family.pad_id("image"), iter(pages), []
+    further = [*context.tokenizer.convert_tokens_to_ids([end, start]), pad_id]
+    for token in prompt.ids:
+        ids.append(token)
+        if token == pad_id:
+            ids += further * (next(counts) - 1)
+    return prompt._replace(text=text, ids=ids)
 
 
 def short_ids(context: Context, prompt: Prompt) -> list[int] | None:

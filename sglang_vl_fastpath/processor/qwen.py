@@ -46,11 +46,22 @@ class Qwen2(Family):
     needs_marks = ("image",)
     states_times = uses_times = False
 
+    def __init__(self, whole: Any) -> None:
+        super().__init__(whole)
+        # The rate by which stock times a video, whatever it has sampled. None if it gives no timing.
+        self.assumed_rate: float | None = None
+        if type(whole).__name__ == "Qwen2_5_VLProcessor":
+            self.assumed_rate = _ASSUMED_RATE
+
     def rules(self, kind: str, config: Config, fixes: frozenset[str]) -> Rules:
         own = _stock().QWEN_VIDEO_PREPROCESS_CONFIG_KEYS if kind == "video" else ()
         return Rules(self.form(kind, _without(config, *own)), config, fixes)
 
     def plan_video(self, rules: Rules, probe: Probe, limits: Limits, given: object) -> Plan:
+        plan = self._untimed(rules, probe, limits)
+        return replace(plan, step_seconds=self.assumed_rate and plan.form.temporal / self.assumed_rate)
+
+    def _untimed(self, rules: Rules, probe: Probe, limits: Limits) -> Plan:
         if probe.origin == "given":
             return Plan(rules.form.changed(**rules.config), probe.sides, numbers=tuple(range(probe.length)))
         config = rules.config
@@ -124,14 +135,13 @@ class Qwen25(Qwen2):
     """Its positions count a video's time."""
 
     uses_times = True
-    assumed_rate: float = _ASSUMED_RATE  # stock's, whatever it has sampled
 
     def plan_video(self, rules: Rules, probe: Probe, limits: Limits, given: object) -> Plan:
         plan = super().plan_video(rules, probe, limits, given)
         length = max(probe.length, len(plan.numbers))
         rate = USUAL_RATE if probe.origin == "given" else len(plan.numbers) / length * probe.rate
         if "video_time" not in rules.fixes or rate == self.assumed_rate:
-            return replace(plan, step_seconds=plan.form.temporal / self.assumed_rate)
+            return plan
         return replace(plan, step_seconds=plan.form.temporal / rate, fixes=plan.fixes | {"video_time"})
 
     def output_fields(self, owner: upstream.QwenProcessor) -> dict[str, object]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -22,16 +24,21 @@ _T = TypeVar("_T")
 FrameList = list | tuple | np.ndarray | torch.Tensor  # a video that SGLang's loader passes on as it is
 
 SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)  # which are the server's own faults
-_NO_FILE = (
-    "it is neither base64 nor a file that the server may read. "
-    "--allow-local-media-files and --allowed-local-media-paths say which it may"
-)
+_ALLOWING_FILES = "--allow-local-media-files and --allowed-local-media-paths say which it may"
 # SGLang's own words may quote the input, so a client gets these in their place.
-_REFUSED_URLS = {
+_CAUSES = {
+    "byte budget": "the request's media comes to more bytes than the server takes",
     "non-public": "its host is private, and the server has neither --allow-private-media-hosts "
     "nor that host in --allowed-media-domains",
     "domain is not allowed": "its host is not in the server's --allowed-media-domains",
+    "could not resolve": "its host's name cannot be resolved",
+    "timed out": "the download timed out. --media-url-timeout or REQUEST_TIMEOUT gives it longer",
     "exceeds": "it is larger than --media-url-max-file-size-mb allows",
+    "files are not allowed": f"it is neither base64 nor a file that the server may read. {_ALLOWING_FILES}",
+    "within allowed paths": f"it is not a file that the server may read. {_ALLOWING_FILES}",
+    "access is disabled": "beside --allowed-media-domains, a file needs --allowed-local-media-paths",
+    "no such file": "there is no such file",
+    "not a regular file": "it is not a regular file",
 }
 
 
@@ -83,7 +90,10 @@ def forgiving(switches: Switches, read: Callable[[Any], _T], given: object, url:
 
 def _by_sglang(kind: str, url: str | bytes) -> bytes | str:
     if kind == "video":
-        return upstream.loaders()._normalize_video_input(url) or b""
+        found = upstream.loaders()._normalize_video_input(url) or b""
+        if isinstance(found, str):
+            os.stat(found)  # SGLang 0.5 does not look whether a file:// URL names anything
+        return found
     if isinstance(url, str) and url.startswith("file://"):
         url = unquote(urlparse(url).path)
     return upstream.loaders().get_image_bytes(url)
@@ -108,24 +118,32 @@ def fetching(one: Wanted, url: object) -> Iterator[None]:
     except of_a_client as error:
         if isinstance(error, OSError) and error.errno in SHORTAGES:
             raise
-        raise failure(one, _why_not_fetched(error.__cause__ or error, url)) from None
+        raise failure(one, _why_not_fetched(error, url)) from None
 
 
 def _why_not_fetched(error: BaseException, url: object) -> str:
-    if "byte budget" in str(error):
-        return "the request's media comes to more bytes than the server takes"
-    if not isinstance(url, str):
-        return "it is no image"
-    if url.startswith("data:"):
+    text = url if isinstance(url, str) else ""
+    words = str(error)
+    if text:  # a name must neither be quoted nor pass for a cause
+        path = unquote(text[:1000].removeprefix("file://"))
+        words = re.sub("|".join(map(re.escape, (text[:1000], text[:100], path, path[:100]))), "...", words)
+    if text.startswith("data:") and "byte budget" not in words:
         return "its data URL does not hold valid base64"
-    if not url.startswith(("http://", "https://")):
-        return _NO_FILE
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return f"it could not be downloaded (HTTP {error.response.status_code})"
+    if isinstance(error, requests.Timeout):
+        return _CAUSES["timed out"]
+    if known := next((cause for phrase, cause in _CAUSES.items() if phrase in words.lower()), None):
+        return known
     if isinstance(error, requests.RequestException):
-        answer = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
-        return f"it could not be downloaded ({answer})"
-    return next(
-        (why for words, why in _REFUSED_URLS.items() if words in str(error)), "its URL cannot be used"
-    )
+        return f"it could not be downloaded ({type(error).__name__})"
+    if isinstance(first := error.__cause__ or error, OSError) and first.strerror:
+        return f"the file cannot be read ({first.strerror})"
+    if not text:
+        return "it is no image"
+    if text.startswith(("http://", "https://")):
+        return f"its URL cannot be used ({words[:200]})"
+    return "it is not valid base64, and the server finds no such file"
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,12 +11,15 @@ from sglang_vl_fastpath.processor import (
     figures,
     grid_limit,
     identity,
+    image_files,
     items,
     new_options,
+    pages,
     pipeline,
     prompt,
     short_way,
 )
+from sglang_vl_fastpath.processor.cache.sources import key_of
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.checks import diagnosis, results
 from sglang_vl_fastpath.processor.family import KINDS
@@ -35,13 +39,13 @@ async def serve(call: Call, setup: Setup, stock: Callable[[], Awaitable[Output]]
     call.switches.count(["checks"])
     with diagnosis.naming_the_cause(call):
         results.check_request(call)
-        job = setup.job_for(call)
-        if output := await _by_our_path(call, setup, job):
-            results.check(call, output)
-            return items.send(call.owner, output, call.is_short_way)
-        if call.switches.runs("grid_limit"):
-            grid_limit.check_own_grids(call.preprocessed)
-        output = await stock()
+        return await _by_our_path(call, setup, setup.job_for(call), stock) or await _by_sglang(call, stock)
+
+
+async def _by_sglang(call: Call, stock: Callable[[], Awaitable[Output]]) -> Output:
+    if call.switches.runs("grid_limit"):
+        grid_limit.check_own_grids(call.preprocessed)
+    output = await stock()
     try:
         results.check(call, output)
     except BaseException:
@@ -50,9 +54,11 @@ async def serve(call: Call, setup: Setup, stock: Callable[[], Awaitable[Output]]
     return output
 
 
-async def _by_our_path(call: Call, setup: Setup, job: Job) -> Output | None:
+async def _by_our_path(
+    call: Call, setup: Setup, job: Job, stock: Callable[[], Awaitable[Output]]
+) -> Output | None:
     """None, before anything is read, for a request that is left to SGLang."""
-    if call.preprocessed or call.request.audio_data or not call.has_a_prompt or not any(call.media.values()):
+    if call.preprocessed or call.has_audio or not call.has_a_prompt or not any(call.media.values()):
         call.leave("the media is preprocessed, or is neither images nor videos")
         return None
     if option := new_options.of_a_request(call):
@@ -72,25 +78,40 @@ async def _by_our_path(call: Call, setup: Setup, job: Job) -> Output | None:
     if parsed is None:
         call.leave("the prompt does not have one placeholder for each image and video")
         return None
-    if short_way.is_for_sglangs_cache(call, wanted, parsed):
+    if await short_way.is_for_sglangs_cache(call, job, wanted, parsed):
         for name in ("chat_prefix", "embedding_cache"):
             job.switches.step_aside(
                 name, "--mm-preprocess-cache-size-mb gives requests without a video to SGLang"
             )
-        return None
+        try:
+            return await _by_sglang(call, stock)
+        except ValueError as error:  # SGLang's cache keeps one image for each file
+            if not isinstance(error.__context__, image_files.SeveralPages):
+                raise
+    if await _text_work(job, length, prompt.has_bare_pads, context, parsed):
+        # An item's positions then depend on what follows it, so no other prompt may share its identity.
+        job = replace(job, tenant=key_of("prompt", job.tenant, call.prompt))
     work = _prepare(call, job, wanted, context, parsed, length)
     if call.media["video"] and job.switches.runs("media"):
-        return await disconnects.while_connected(call.request, work)
-    return await work
+        work = disconnects.while_connected(call.request, work)
+    output = await work
+    results.check(call, output)
+    return items.send(call.owner, output, call.is_short_way)
 
 
 async def _prepare(
     call: Call, job: Job, wanted: list[Wanted], context: prompt.Context, parsed: prompt.Prompt, length: int
 ) -> Output:
+    sources = await pipeline.read(
+        job, wanted, short_way.reader(call) if call.is_short_way else Reader(job).read
+    )
+    wanted, sources, counts = await pages.split(job, wanted, sources)
+    if sum(counts) > len(counts):
+        parsed = await _text_work(job, length, prompt.with_pages, context, parsed, counts)
+        context = context._replace(counts={**context.counts, "image": sum(counts)})
     short = _text_work(job, length, prompt.short_ids, context, parsed)  # meanwhile
-    read = short_way.reader(call) if call.is_short_way else Reader(job).read
     order = prompt.order_of(context, parsed)
-    prepared = await pipeline.prepare(job, wanted, read, _packing(call, job, order))
+    prepared = await pipeline.prepare(job, wanted, sources, _packing(call, job, order))
     parts = [prepared.parts[place] for place in order]
     stamps = _CHARACTERS_A_FRAME * sum(len(part.seconds) for part in parts) * job.family.states_times
     size = stamps + length * ((unfilled := await short) is None)

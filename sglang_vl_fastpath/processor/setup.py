@@ -23,14 +23,20 @@ from sglang_vl_fastpath.processor.routes import tenant_of
 from sglang_vl_fastpath.processor.switches import Switches
 from sglang_vl_fastpath.processor.workers import Workers
 
-# By transformers' processor
+# By transformers' processor, which writes the prompt
 FAMILIES: dict[str, type[Family]] = {
     "Qwen2VLProcessor": Qwen2,
-    "Qwen2_5_VLProcessor": Qwen25,
+    "Qwen2_5_VLProcessor": Qwen2,
     "Qwen3VLProcessor": Qwen3,
     "Glm4vProcessor": Glm41,
     "Glm46VProcessor": Glm46,
 }
+
+
+def family_for(hf_config: Any, whole: Any) -> Family:
+    """The model's type decides the positions, as in stock. A fine-tune may have its relative's processor."""
+    kind = FAMILIES[type(whole).__name__]
+    return Qwen25(whole) if kind is Qwen2 and hf_config.model_type == "qwen2_5_vl" else kind(whole)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,8 @@ class Setup:
         is_named = call.is_short_way and "chat_prefix" not in call.switches
         has_videos = bool(call.media["video"]) and "chat_prefix" not in call.switches
         job = self.job(call.owner, call.switches, is_named, has_videos)
-        return replace(job, tenant=tenant_of(call.request))
+        placement = _on_the_short_way(call.owner, job.placement) if call.is_short_way else job.placement
+        return replace(job, placement=placement, tenant=tenant_of(call.request))
 
     def job(self, owner: upstream.Processor, switches: Switches, is_short_way: bool, has_videos: bool) -> Job:
         if not (self.may_send_bytes and _takes_bytes(switches)):
@@ -58,7 +65,7 @@ class Setup:
             rules["image"] = rules["image"]._replace(form=family.form("image", configs["image"] or {}, True))
         placement = _placement(owner, has_videos)
         if is_short_way and owner.mm_preprocess_cache.enabled:  # which keeps nothing on the card
-            placement = placement._replace(keeps_features_on_the_card=False)
+            placement = _on_the_short_way(owner, placement)._replace(keeps_features_on_the_card=False)
         cache = self.cache if "media_cache" in switches else None
         scheme = "named" if is_short_way else "apart" if "chat_prefix" in switches else ""
         return Job(family, switches, rules, placement, self.workers, self.context_length, cache, None, scheme)
@@ -86,10 +93,7 @@ class Setup:
 
 
 def build(owner: upstream.Processor, switches: Switches) -> Setup:
-    family, executor = (
-        FAMILIES[type(owner._processor).__name__](owner._processor),
-        owner.mm_processor_executor,
-    )
+    family, executor = family_for(owner.hf_config, owner._processor), owner.mm_processor_executor
     placement = _placement(owner, has_videos=False)
     workers = Workers(
         owner.io_executor,
@@ -140,6 +144,18 @@ def _placement(owner: upstream.Processor, has_videos: bool) -> Placement:
         has_a_pool_per_call=opens_pools and not hasattr(home, "_fast_processor_cuda_pools"),
         download=getattr(home, "copy_to_host", torch.Tensor.cpu),
     )
+
+
+def _on_the_short_way(owner: Any, placement: Placement) -> Placement:
+    """From 1.0 on, SGLang bounds there what a request's images take of the card."""
+    if not hasattr(owner, "_run_image_processor_chunked"):
+        return placement
+
+    def room() -> float:
+        owner._feature_transport.get_cuda_ipc_pool()  # which has no size before its first use
+        return owner._feature_transport.device_feature_budget_bytes()
+
+    return placement._replace(resizes_large_images_on_the_cpu=True, room_on_the_card=room)
 
 
 def _avoids_retokenising() -> bool:

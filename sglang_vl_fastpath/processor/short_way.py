@@ -19,17 +19,18 @@ from sglang_vl_fastpath.processor import (
 from sglang_vl_fastpath.processor.cache.sources import Source
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.job import Job, Wanted
-from sglang_vl_fastpath.processor.limits import Limits
+from sglang_vl_fastpath.processor.limits import Limits, is_empty
 from sglang_vl_fastpath.processor.prompt import Prompt
 
 
 def reader(call: Call) -> Callable[[Wanted], Source]:
     owner = cast(upstream.Artifacts, call.owner)
     claims = getattr(call.request, "mm_content_hashes", None)
-    if claims is not None and len(claims) != len(call.media["image"]):
-        raise ValueError(
-            f"mm_content_hashes has {len(claims)} entries for {len(call.media['image'])} images."
-        )
+    if claims is not None:
+        sent = call.request.image_data
+        if len(claims) != len(sent):
+            raise ValueError(f"mm_content_hashes has {len(claims)} entries for {len(sent)} images.")
+        claims = [claim for claim, image in zip(claims, sent) if not is_empty(image)]
 
     def take_a_snapshot(given: object) -> Any:
         return owner.snapshot_media_source(given, owner.artifact_modality)
@@ -62,10 +63,12 @@ def _tags(image: object) -> object:
     return image_files.header_of(image) if isinstance(image, Image.Image) else ""
 
 
-def is_for_sglangs_cache(call: Call, wanted: Sequence[Wanted], prompt: Prompt) -> bool:
+async def is_for_sglangs_cache(call: Call, job: Job, wanted: Sequence[Wanted], prompt: Prompt) -> bool:
     """Under `--mm-preprocess-cache-size-mb` that leads the request, and calls back for each miss."""
     is_on = call.is_short_way and call.owner.mm_preprocess_cache.enabled
-    return is_on and not prompt.fixes and not any(one.fixes or data_urls.tidied(one.url) for one in wanted)
+    if not is_on or prompt.fixes or any(one.fixes for one in wanted):
+        return False
+    return not await job.workers.load(lambda: any(data_urls.tidied(one.url) for one in wanted))
 
 
 def artifacts(job: Job, entries: Sequence[Any]) -> list[object]:

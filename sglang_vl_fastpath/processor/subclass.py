@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
-from sglang_vl_fastpath.processor import images, items, reading, serving, short_way, upstream
+from sglang_vl_fastpath.processor import images, items, reading, routes, serving, short_way, upstream
 from sglang_vl_fastpath.processor.backgrounds import is_warm_up
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.job import Wanted
-from sglang_vl_fastpath.processor.limits import Limits
-from sglang_vl_fastpath.processor.setup import FAMILIES, Setup
+from sglang_vl_fastpath.processor.limits import Limits, items_in
+from sglang_vl_fastpath.processor.setup import Setup, family_for
 from sglang_vl_fastpath.processor.switches import Switches
 
 if TYPE_CHECKING:
@@ -56,16 +56,14 @@ class _Processor(_Base):
             self.mm_preprocess_cache.clear()
         if patch is None or self.fastpath is None:
             return await stock()
-        given = {"image": image_data, "video": request_obj.video_data}
-        media = {
-            kind: some if isinstance(some, list) else [some] * bool(some) for kind, some in given.items()
-        }
+        media = {"image": items_in(image_data), "video": items_in(request_obj.video_data)}
         switches = Switches.around(patch)
         if getattr(request_obj, "mm_hashes", None) and not upstream.hashes_all_inputs():
             # SGLang 0.5 gives these to the items in stock's order, in the place of their own hashes.
             switches = switches.without("chat_prefix", "embedding_cache", "early_hash")
         call = Call(self, patch, self.fastpath.family, switches, input_text, media, request_obj)
-        return await serving.serve(call, self.fastpath, stock)
+        with routes.naming_the_row(request_obj):
+            return await serving.serve(call, self.fastpath, stock)
 
     def process_and_combine_mm_data(self, *args: object, **kwargs: object) -> object:
         """On SGLang's path. asyncio cannot put StopIteration into a future, so the request would hang."""
@@ -86,7 +84,7 @@ class _Processor(_Base):
                 for first, last in item.offsets or ():
                     pad = self.mm_tokens.get_token_id_by_modality(item.modality)
                     ids[first : last + 1] = [pad] * (last + 1 - first)
-            family = FAMILIES[type(self._processor).__name__](self._processor)
+            family = family_for(self.hf_config, self._processor)
             if ids != list(input_ids) or items.TIMING in data or family.forgets_grids(mm_items):
                 fix.ran()
                 return family.positions(self, torch.tensor(ids, device="cpu"), [], data)

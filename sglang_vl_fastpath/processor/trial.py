@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import io
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.overrides import TorchFunctionMode
 
 from sglang_vl_fastpath.patcher.applied import AppliedPatch, uncounted
 from sglang_vl_fastpath.patcher.interfaces import load
@@ -36,11 +38,27 @@ def difference(owner: Any, patch: AppliedPatch, setup: Setup) -> str | None:
     )
     if case not in _verdicts:
         # In a thread, since this one may have an event loop running.
-        with uncounted(), ThreadPoolExecutor(1) as thread, ThreadPoolExecutor(1) as loaders:
+        with uncounted(), _thread() as thread, _thread() as loaders:
             twin = _on_the_cpu(owner, loaders)
-            own = replace(setup, workers=Workers(loaders, 1, None, 1, None))
+            own = replace(setup, workers=_OneThread(loaders, 1, None, 1, None))
             _verdicts[case] = thread.submit(asyncio.run, _compare(twin, patch, own, switches)).result()
     return _verdicts[case]
+
+
+class _WithoutPinning(TorchFunctionMode):
+    """SGLang 0.5 pins a video's frames, which would open a CUDA context on the first GPU."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function.__name__ == "pin_memory" else function(*args, **kwargs or {})
+
+
+def _thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, initializer=_WithoutPinning().__enter__)
+
+
+class _OneThread(Workers):
+    async def decode(self, function: Callable[[], Any], is_admitted: bool, pixels: int) -> Any:
+        return await self.load(function)
 
 
 def _on_the_cpu(owner: Any, loaders: ThreadPoolExecutor) -> Any:
@@ -64,25 +82,42 @@ def _on_the_cpu(owner: Any, loaders: ThreadPoolExecutor) -> Any:
 
 
 async def _compare(twin: Any, patch: AppliedPatch, setup: Setup, switches: Switches) -> str | None:
-    image, clip = _media()
-    marks = setup.family.placeholder
-    for media in ({"image": [image], "video": []}, {"image": [image], "video": [clip]}):
-        text = "".join(f"{kind} {marks(kind)}" for kind, some in media.items() if some) + "?"
-        request = load(upstream.Requests).GenerateReqInput(text=text, video_data=media["video"] or None)
-        stock = partial(twin.process_mm_data_async, media["image"], text, request)
+    # No model leaves the first size as it is. The second suits a checkpoint that does not resize.
+    side = setup.family.form("image", {}).factor
+    for size in ((45, 70), (2 * side, 3 * side)):
+        image, clip = _media(size)
+        compare = partial(_compare_one, twin, patch, setup, switches)
         try:
-            expected = await _contents(twin, stock)
-        except Exception as error:
-            if media["video"] or twin.image_config:  # without FFmpeg, or under settings that need a fix
-                continue
-            return f"SGLang's processor raised {error!r:.200}"
-        call = Call(twin, patch, setup.family, switches, text, media, request)
-        try:
-            found = await _contents(twin, partial(serving.serve, call, setup, _left_to_stock))
-        except Exception as error:
-            return f"our processor raised {error!r:.200}"
-        if differing := [name for name in expected if not _is_equal(found.get(name), expected[name])]:
-            return f"SGLang's processor gave another {differing[0]} than ours"
+            found = await compare({"image": [image], "video": []})
+        except _StockRefuses as refusal:
+            failure = str(refusal)
+            continue
+        with contextlib.suppress(_StockRefuses):  # without FFmpeg, or under settings that need a fix
+            return found or await compare({"image": [image], "video": [clip]})
+        return None
+    return None if twin.image_config else failure  # under such settings, too, stock may need a fix
+
+
+class _StockRefuses(Exception):
+    pass
+
+
+async def _compare_one(
+    twin: Any, patch: AppliedPatch, setup: Setup, switches: Switches, media: dict[str, list[Any]]
+) -> str | None:
+    text = "".join(f"{kind} {setup.family.placeholder(kind)}" for kind, some in media.items() if some) + "?"
+    request = load(upstream.Requests).GenerateReqInput(text=text, video_data=media["video"] or None)
+    try:
+        expected = await _contents(twin, partial(twin.process_mm_data_async, media["image"], text, request))
+    except Exception as error:
+        raise _StockRefuses(f"SGLang's processor raised {error!r:.200}") from error
+    call = Call(twin, patch, setup.family, switches, text, media, request)
+    try:
+        found = await _contents(twin, partial(serving.serve, call, setup, _left_to_stock))
+    except Exception as error:
+        return f"our processor raised {error!r:.200}"
+    if differing := [name for name in expected if not _is_equal(found.get(name), expected[name])]:
+        return f"SGLang's processor gave another {differing[0]} than ours"
     return None
 
 
@@ -90,9 +125,9 @@ async def _left_to_stock() -> upstream.Output:
     raise RuntimeError("it would not take a plain request")
 
 
-def _media() -> tuple[str, str]:
-    """Neither has a size that any model leaves as it is, and the clip's frames are not all taken."""
-    noise = np.random.default_rng(0).integers(0, 256, (11, 45, 70, 3), np.uint8)
+def _media(size: tuple[int, int]) -> tuple[str, str]:
+    """An image, and a clip whose frames are not all taken."""
+    noise = np.random.default_rng(0).integers(0, 256, (11, *size, 3), np.uint8)
     first, *rest = (Image.fromarray(frame) for frame in noise)
     first.save(image := io.BytesIO(), "PNG")
     first.convert("L").save(

@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 Run = Callable[[Callable[[], _T]], Awaitable[_T]]
 
 _SHARE_OF_MEMORY = 4  # videos in preparation may hold a quarter
+_SHORTEST_BITS, _BITS_A_LENGTH = 16, 2  # each pool's clips are four times as long as those of the one before
 _UNADMITTED_CLIPS = 2  # that are decoded at once while nothing counts their memory
 
 
@@ -29,7 +30,7 @@ class Workers:
     def __init__(
         self, loaders: Executor, loader_count: int, stocks: Run | None, worker_count: int, card: str | None
     ) -> None:
-        self.loaders, self._loader_count, self._stocks, self._card = loaders, loader_count, stocks, card
+        self.loaders, self.loader_count, self._stocks, self._card = loaders, loader_count, stocks, card
         self._own = ThreadPoolExecutor(1, "fastpath-media")
         processes = load(upstream.Context).get_serving().tokenizer_worker_num
         self._host = Admission(memory_limit() // _SHARE_OF_MEMORY // processes)
@@ -50,9 +51,13 @@ class Workers:
             return await self.as_stock(function)
         return await asyncio.wrap_future(self._own.submit(self._with_the_card, function))
 
-    async def decode(self, function: Callable[[], _T], is_admitted: bool) -> _T:
-        """For a video on the CPU. These threads are apart from the loaders, so no image waits behind it."""
-        pool = _pool(self._loader_count if is_admitted else _UNADMITTED_CLIPS)
+    async def decode(self, function: Callable[[], _T], is_admitted: bool, pixels: int) -> _T:
+        """For a video on the CPU. These threads are apart from the loaders, so no image waits behind it.
+
+        Clips share threads only with those of about as many `pixels`, so no short one waits behind long ones.
+        """
+        length = max(pixels.bit_length() - _SHORTEST_BITS, 0) // _BITS_A_LENGTH
+        pool = _pool(self.loader_count, length) if is_admitted else _pool(_UNADMITTED_CLIPS, 0)
         return await asyncio.wrap_future(pool.submit(function))
 
     @contextlib.asynccontextmanager
@@ -76,5 +81,5 @@ class Workers:
 
 
 @functools.cache
-def _pool(size: int) -> Executor:
+def _pool(size: int, length: int) -> Executor:
     return ThreadPoolExecutor(size, thread_name_prefix="fastpath-video")

@@ -3,6 +3,8 @@
 import functools
 import queue
 import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,12 +16,13 @@ from sglang_vl_fastpath.scheduler import features
 from sglang_vl_fastpath.scheduler.figures import EMBEDDING_BUDGET, EMBEDDING_BYTES
 
 _MOST_IN_TRANSIT = 512 << 20  # of pinned memory, which torch never gives back. It is two of an H100's chunks
+_MOST_PINNED = 2 << 30  # for the rows that were used last, so that a hit needs no copy on the host
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30  # seconds between two looks for what has expired
 
 
-@dataclass
+@dataclass(eq=False)
 class Piece:
-    """Consecutive rows of one item. They are pinned, or still the tower's own, until they have settled."""
+    """Consecutive rows of one item. On a CPU they are the tower's own until they have settled."""
 
     first: int
     rows: torch.Tensor
@@ -39,6 +42,9 @@ class HostRows:
             budget, lifetime, getsizeof=lambda pieces: sum(piece.rows.nbytes for piece in pieces)
         )
         self._lock, self._in_transit = threading.Lock(), 0
+        self._most_pinned = min(_MOST_PINNED, budget // 2)
+        self._pinned: OrderedDict[weakref.ref[Piece], int] = OrderedDict()  # sizes, least recently used first
+        self._pinned_bytes = 0
         self.unsettled: queue.Queue[Piece] = queue.Queue()
         threading.Thread(target=self._settle, name="fastpath-embeddings", daemon=True).start()
         self.report()
@@ -57,7 +63,12 @@ class HostRows:
             if pieces := self._items.get(key, ()):
                 self._items[key] = pieces  # its lifetime starts again
         runs = list(_runs(pieces, first, stop))
-        return runs if all(piece for _, _, piece in runs) else None
+        if not all(piece for _, _, piece in runs):
+            return None
+        for _, _, piece in runs:
+            if piece and piece.card:
+                self._keep_pinned(piece)
+        return runs
 
     def keep(self, key: Hashable, first: int, rows: torch.Tensor) -> None:
         with self._lock:
@@ -66,9 +77,8 @@ class HostRows:
         new = [_on_its_way(start, rows[start - first : stop - first]) for start, stop in gaps]
         with self._lock:
             self._items[key] = tuple(sorted([*pieces, *new], key=lambda piece: piece.first))
-            self._in_transit += sum(piece.rows.nbytes for piece in new)
         for piece in new:
-            self.unsettled.put(piece)
+            self._keep_pinned(piece) if piece.card else self._unsettle(piece)
         self.report()
 
     def clear(self) -> None:
@@ -79,6 +89,28 @@ class HostRows:
     def report(self) -> None:
         EMBEDDING_BYTES.set(self.size)
         EMBEDDING_BUDGET.set(self.budget)
+
+    def _keep_pinned(self, piece: Piece) -> None:
+        """Those that were used longest ago give way. Only the scheduler's thread calls this."""
+        size = 1 << (piece.rows.nbytes - 1).bit_length()  # as torch rounds a pinned block
+        if size > self._most_pinned:
+            if piece.rows.is_pinned():
+                self._unsettle(piece)
+            return
+        if not piece.rows.is_pinned():
+            piece.rows = piece.rows.pin_memory()
+        self._pinned_bytes += size - self._pinned.pop(weakref.ref(piece), 0)
+        self._pinned[weakref.ref(piece)] = size
+        while self._pinned_bytes > self._most_pinned:
+            reference, size = self._pinned.popitem(last=False)
+            self._pinned_bytes -= size
+            if oldest := reference():
+                self._unsettle(oldest)
+
+    def _unsettle(self, piece: Piece) -> None:
+        with self._lock:
+            self._in_transit += piece.rows.nbytes
+        self.unsettled.put(piece)
 
     def _settle(self) -> None:
         pause = min(max(self._lifetime / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)

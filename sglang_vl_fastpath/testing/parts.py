@@ -100,7 +100,7 @@ def publish(family: str = "qwen2_vl", **options: Any) -> Any:
     while _exported:
         os.environ.pop(_exported.pop(), None)
     before = set(os.environ)
-    arguments = ServerArgs(model_path=str(checkpoint(family, weights=False)), **options)
+    arguments = ServerArgs(**{"model_path": str(checkpoint(family, weights=False)), **options})
     runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=_rank))
     _exported.extend(os.environ.keys() - before)
     return arguments
@@ -247,9 +247,19 @@ class Processor:
         request = GenerateReqInput(
             text=text, image_data=list(images) or None, video_data=list(videos) or None, **fields
         )
+        return await self.process_request(request)
+
+    async def process_request(self, request: Any) -> Any:
+        """Prepare the media of one of SGLang's requests, or of one row of a batch."""
+        for name in ("image_data", "video_data", "audio_data"):
+            if not isinstance(value := getattr(request, name), list | None):
+                setattr(request, name, [value])
         with _media_budget():
             return await self.sglang.process_mm_data_async(
-                image_data=request.image_data, audio_data=None, input_text=text, request_obj=request
+                image_data=request.image_data,
+                audio_data=request.audio_data,
+                input_text=request.text or request.input_ids,
+                request_obj=request,
             )
 
     def prepared(

@@ -7,12 +7,14 @@ import weakref
 from itertools import product
 from unittest import mock
 
+import torch
 from parameterized import parameterized
 
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.processor import pixels
 from sglang_vl_fastpath.processor.cache import store
 from sglang_vl_fastpath.scheduler import embedding_cache
+from sglang_vl_fastpath.scheduler.host_rows import HostRows, on_the_device
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -112,6 +114,25 @@ class TestMediaCache(TestCase):
         assert_identical(found, made)
         for counts in (keeping, hitting):
             self.assertEqual((counts["syncs"], counts["pageable uploads"]), (1, 1), "for the test's own ids")
+
+    def test_a_hit_pins_no_memory(self):
+        rows, device = torch.randn(64, 256, device="cuda"), torch.device("cuda")
+        kept = HostRows(budget=4 * rows.nbytes, lifetime=60)
+        for key in "abc":
+            kept.keep(key, 0, rows)
+        kept.unsettled.join()
+
+        def pins_for(key):
+            with mock.patch.object(
+                torch.Tensor, "pin_memory", autospec=True, side_effect=torch.Tensor.pin_memory
+            ) as pin:
+                assert_identical(on_the_device(kept.find(key, 0, len(rows)), device), [rows])
+            kept.unsettled.join()
+            return pin.call_count
+
+        self.assertEqual(
+            [pins_for(key) for key in "cbaac"], [0, 0, 1, 0, 1], "half of the budget stays pinned"
+        )
 
     def test_no_gpu_memory_is_held(self):
         made = []

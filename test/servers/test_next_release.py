@@ -15,9 +15,12 @@ from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image
 from sglang_vl_fastpath.testing.server import IMPORT_FIRST, ServerError
+from support.fixes import is_old_line
 from support.servers import NO_CACHE, ServerTestCase, ask, ask_all, live, right_answers_for, server_for
 
 FAMILY = "qwen3_vl"
+# The release before this one has no record of it.
+NEW_FLAGS = ("--mm-io-worker-num", "3") if is_old_line() else ("--allow-local-media-files",)
 ANOTHER_FILTER = """
 import sys
 from unittest import mock
@@ -34,6 +37,8 @@ def package_before_this_release(folder):
     earlier = versions[: versions.index(importlib.metadata.version("sglang"))]
     recorded["sglang"] = {version: recorded["sglang"][version] for version in earlier}
     file.write_text(json.dumps(recorded))
+    options = json.loads((file := copy / "common/known_options.json").read_text())
+    file.write_text(json.dumps({version: options[version] for version in earlier if version in options}))
     return earlier[-1]
 
 
@@ -52,7 +57,8 @@ class TestNextRelease(ServerTestCase):
         page = Image.new("RGBA", (448, 224))
         ImageDraw.Draw(page).text((10, 60), "TOTAL 42", fill="black", font_size=64)
         clear = answers.request(FAMILIES[FAMILY], [encode_image(page, "PNG")])
-        with server_for(FAMILY, "on", env=NO_CACHE, command=command) as server:
+        with server_for(FAMILY, "on", *NEW_FLAGS, env=NO_CACHE, command=command) as server:
+            self.assertRegex(server.log(), f"WARNING: we do not know .*{NEW_FLAGS[0]}")
             self.assertIn(f"compared with sglang {known}", server.log())
             self.assert_agree(ask_all(server, FAMILY), right_answers_for(FAMILY), "on")
             self.assert_agree({"": ask(server, clear)}, {"": ask(live(FAMILY, "exact,+fixes"), clear)}, "on")

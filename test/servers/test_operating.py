@@ -1,5 +1,6 @@
 """What an operator sees: the summary, the metrics, and a boot that `strict` stops."""
 
+import inspect
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from sglang_vl_fastpath.testing.server import IMPORT_FIRST, ServerError
 from support import run_python
+from support.fixes import is_old_line
 from support.servers import SERVE, TWO_CORES, ServerTestCase, ask, booted, server_for
 
 FAMILY = "qwen3_vl"
@@ -188,3 +190,14 @@ class TestStrict(ServerTestCase):
     def test_so_does_the_rust_server(self):
         server = server_for(FAMILY, "on,strict", env={"SGLANG_RUST_SERVER": "1"})
         self.assert_refuses(server, "media_cache: SGLANG_RUST_SERVER is set")
+
+    def test_so_does_the_gateways_grpc_mode(self):
+        from sglang.srt.server_args import ServerArgs
+
+        has_the_mode = "smg_grpc_mode" in inspect.signature(ServerArgs).parameters
+        self.assertEqual(
+            has_the_mode, is_old_line(), "see whether this release's gateway bypasses the processor"
+        )
+        if has_the_mode:
+            server = server_for(FAMILY, "on,strict", "--smg-grpc-mode", command=SERVE)
+            self.assert_refuses(server, "clear_background: under --smg-grpc-mode")

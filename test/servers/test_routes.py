@@ -74,6 +74,21 @@ class TestRoutes(ServerTestCase):
             own = {"type": "input_image", "image_url": URL, "detail": detail}
             self.assertEqual(self.responses(user(own)), self.responses(user(image())))
 
+    def test_low_detail_wherever_it_is_written(self):
+        low, high = self.chat(image(detail="low")), self.chat(image())
+
+        def under_low(part):
+            body = {"messages": user(part), "max_tokens": 1, "images_config": {"detail": "low"}}
+            return self.tokens("/v1/chat/completions", **body)
+
+        self.assertLess(low, high)
+        self.assertEqual(self.chat(image() | {"detail": "low"}), low)
+        self.assertEqual(
+            [under_low(image() | {"min_pixels": 3136}), under_low(image(detail="auto"))], [low] * 2
+        )
+        for part in (image(detail="high"), image(detail="original"), image() | {"detail": "high"}):
+            self.assertEqual(under_low(part), high)
+
     def test_base64_with_line_breaks(self):
         wrapped = f"data:image/jpeg;base64,{base64.encodebytes(IMAGE).decode()}"
         self.assertEqual(self.chat(image(url=wrapped)), self.chat(image()))

@@ -4,6 +4,10 @@ import asyncio
 import contextlib
 import functools
 import io
+import json
+import shutil
+import tempfile
+from pathlib import Path
 
 import av
 import numpy as np
@@ -63,6 +67,18 @@ def serving(family, setting, **options):
     parts.start_ranks()
     with parts.setting(setting), contextlib.closing(parts.Processor(family, **options)) as processor:
         yield processor
+
+
+def edited_checkpoint(family, weights=False, **edits):
+    """Each of `edits` names a JSON file, and gives the keys to set in it. A dict is merged."""
+    folder = Path(tempfile.mkdtemp(dir=parts.scratch()))
+    shutil.copytree(parts.checkpoint(family, weights), folder, dirs_exist_ok=True)
+    for name, values in edits.items():
+        settings = json.loads((file := folder / f"{name}.json").read_text())
+        for key, value in values.items():
+            settings[key] = settings[key] | value if isinstance(value, dict) else value
+        file.write_text(json.dumps(settings))
+    return folder
 
 
 def process(processor, *request, **fields):

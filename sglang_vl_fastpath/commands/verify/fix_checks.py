@@ -227,7 +227,7 @@ def _assert_refused(processor: parts.Processor, image: bytes, cause: str) -> Non
 def tiff_pages(fixed: Fixed) -> None:
     scan = encode_image(picture(64, 64), "TIFF", save_all=True, append_images=[picture(64, 64, 1)])
     with fixed("qwen2_vl") as processor:
-        _assert_refused(processor, scan, "2 pages")
+        assert_identical(len(processor.prepared([scan])["items"]), 2, "the number of pages")
 
 
 def heic_photos(fixed: Fixed) -> None:

@@ -1,6 +1,8 @@
 """Which of a worker's entries goes next. Those that have come again outlast any number that came once."""
 
+import heapq
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ class Entries:
     def __init__(self, budget: int, was_hit_elsewhere: Callable[[Files], bool]) -> None:
         self._budget, self._was_hit_elsewhere = budget, was_hit_elsewhere
         self._fresh, self._proven = _queue(), _queue()
+        self._uses: list[tuple[float, str]] = []  # a heap, in which entries that have gone may linger
         self.evicted: list[Files] = []
 
     def __contains__(self, segment: str) -> bool:
@@ -34,13 +37,20 @@ class Entries:
     def size(self) -> int:
         return int(self._fresh.currsize + self._proven.currsize)
 
-    def all(self) -> list[tuple[str, Files]]:
-        """Unlike a look-up, this leaves their order as it is."""
-        return [
-            (one, cachetools.Cache.__getitem__(queue, one))
-            for queue in (self._fresh, self._proven)
-            for one in queue
-        ]
+    def oldest(self) -> tuple[float, str, Files] | None:
+        """The entry whose last known use is the earliest. Unlike a look-up, this leaves their order."""
+        while self._uses:
+            used_at, segment = self._uses[0]
+            for queue in (self._fresh, self._proven):
+                if segment in queue:
+                    return used_at, segment, cachetools.Cache.__getitem__(queue, segment)
+            heapq.heappop(self._uses)
+        return None
+
+    def postpone(self, segment: str, used_at: float) -> None:
+        """For the oldest entry, once it turns out to have had a later use."""
+        if self._uses and self._uses[0][1] == segment:
+            heapq.heapreplace(self._uses, (used_at, segment))
 
     def room(self, is_proven: bool) -> int:
         """The largest entry that may be added. One that has come only once does not push out the proven."""
@@ -50,6 +60,9 @@ class Entries:
         while self.size + files.size > self._budget:
             self.evict()
         self._fresh[segment] = files
+        if len(self._uses) > 2 * (len(self._fresh) + len(self._proven)):
+            self._uses = sorted(use for use in self._uses if use[1] in self)
+        heapq.heappush(self._uses, (time.time(), segment))
         if is_proven:
             self.hit(segment)
 

@@ -77,7 +77,6 @@ def _expire(reference: "weakref.ref[Cache]") -> None:
     """Runs in a thread for as long as the cache lasts."""
     while (cache := reference()) is not None and cache in caches:
         pause = cache.store.expire(cache.lifetime)
-        cache.fates.expire()
         report(cache)
         del cache
         time.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))

@@ -123,19 +123,24 @@ class Store:
 
     def expire(self, lifetime: float) -> float:
         """Remove what nobody has used for so many seconds. Returns those until the next entry is due."""
-        with self._lock:
-            entries = self._entries.all()
-        left = [lifetime]
-        for segment, files in entries:
-            with contextlib.suppress(FileNotFoundError):  # it is still being written, or has just gone
-                due = files.paths[0].stat().st_mtime + lifetime - time.time()
-                if due > 0:
-                    left.append(due)
+        while True:
+            with self._lock:
+                oldest = self._entries.oldest()
+            if oldest is None:
+                return lifetime
+            used_at, segment, files = oldest
+            if (left := used_at + lifetime - time.time()) > 0:
+                return left
+            try:
+                last_use = files.paths[0].stat().st_mtime  # by whichever worker
+            except FileNotFoundError:  # it is still being written, or has just gone
+                last_use = time.time()
+            with self._lock:
+                if last_use + lifetime > time.time():
+                    self._entries.postpone(segment, last_use)
                     continue
-                with self._lock:
-                    self._entries.forget(segment)
-                _unlink(files.paths[::-1])
-        return min(left)
+                self._entries.forget(segment)
+            _unlink(files.paths[::-1])
 
     def take_evictions(self) -> int:
         """How many there have been since this was last asked."""

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from sglang_vl_fastpath.processor import upstream
+from sglang_vl_fastpath.processor.backgrounds import is_warm_up
 from sglang_vl_fastpath.processor.call import Call
 from sglang_vl_fastpath.processor.checks import items, positions
+from sglang_vl_fastpath.processor.limits import url_of
 
 
 def check_request(call: Call) -> None:
     if "checks" in call.switches and not call.has_a_prompt:
         raise ValueError("A request with images or videos needs a prompt, as text or as a list of token ids.")
-    if call.request.audio_data and call.switches.runs("dropped_media"):
+    if call.has_audio and call.switches.runs("dropped_media"):
         raise ValueError("The request has audio, and this model has no placeholder for that.")
 
 
@@ -29,7 +31,9 @@ def _check_nothing_is_dropped(call: Call, output: upstream.Output) -> None:
         some = [item for item in output.mm_items if item.modality.name.lower() == kind and item.offsets]
         placed = sum(_count(item.model_specific_data, kind) or 1 for item in some)
         # One preprocessed item may hold several images, or media of the other kind.
-        sent = sum(one is not None and not call.owner._is_preprocessed_input(one) for one in given)
+        sent = sum(
+            not call.owner._is_preprocessed_input(one) and not is_warm_up(url_of(one)) for one in given
+        )
         sent += sum(_count(one, kind) for one in call.preprocessed)
         if placed < sent and call.switches.runs("dropped_media"):
             raise ValueError(

@@ -15,7 +15,6 @@ from sglang_vl_fastpath.processor.plan import Probe, as_shown, is_uneven
 from sglang_vl_fastpath.processor.video import display, in_order, webp, where
 
 _TOLERANCE = 0.05  # seconds: half a step of the finest stamp. Containers round a steady rate by less
-_TIFF = (b"II*\0", b"MM\0*")
 _NEED_PACKETS = ("frame_order", "trimmed_videos", "frame_times")
 
 
@@ -73,7 +72,11 @@ def open_file(job: Job, one: Wanted, source: Source) -> Clip:
 def _opened(job: Job, one: Wanted, source: in_order.Source) -> Clip:
     if "animated_webp" in job.switches and _can_be_read(source) and webp.is_animated(source):
         return _animation(job, one, source)
-    if "tiff_pages" in job.switches and _can_be_read(source) and in_order.head_of(source).startswith(_TIFF):
+    if (
+        "tiff_pages" in job.switches
+        and _can_be_read(source)
+        and in_order.head_of(source).startswith(image_files.TIFF)
+    ):
         _check_for_pages(job, one, source)
     if isinstance(source, bytes) and not is_torchcodec():  # for decord, SGLang would write a named file
         clip = _opened(job, one, (snapshot := Snapshot.of_bytes(source)).path)
@@ -150,11 +153,11 @@ def _as_a_player_shows(job: Job, probe: Probe, source: in_order.Source, decoder:
 
 
 def _correct(job: Job, clip: Clip, metadata: Any) -> None:
-    probe, source = clip.probe, clip.source
+    probe, source, estimated = clip.probe, clip.source, []
     if "frame_order" in job.switches and is_misread_by_seeking(source):
-        probe = probe._replace(
-            rate=in_order.true_rate(source) or probe.rate, fixes=frozenset({"frame_order"})
-        )
+        probe = probe._replace(fixes=frozenset({"frame_order"}))
+        if estimated := in_order.estimated_times(source):
+            probe = probe._replace(rate=round((len(estimated) - 1) / (estimated[-1] - estimated[0]), 6))
     start = metadata.begin_stream_seconds
     if (
         "trimmed_videos" in job.switches
@@ -168,13 +171,15 @@ def _correct(job: Job, clip: Clip, metadata: Any) -> None:
             clip.skipped, rate = probe.length - len(times), round(len(times) / (end - times[0]), 6)
             probe = probe._replace(length=len(times), rate=rate, fixes=frozenset({"trimmed_videos"}))
     if "frame_times" in job.switches and job.family.states_times and probe.rate:
-        probe = _with_true_times(probe, in_order.known_times(source))
+        probe = _with_true_times(probe, estimated[:-1] or in_order.known_times(source))
     clip.probe = probe
 
 
 def is_misread_by_seeking(source: in_order.Source) -> bool:
     """With B-frames in MPEG-TS, MPEG-PS or AVI, a seek finds another frame, or none."""
-    return in_order.indexes_by_decoding_order(source) and in_order.reorders(source)
+    return in_order.indexes_by_decoding_order(source) and (
+        in_order.reorders(source) or in_order.lacks_times(source)
+    )
 
 
 def _with_true_times(probe: Probe, shown: list[float]) -> Probe:

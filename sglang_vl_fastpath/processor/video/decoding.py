@@ -32,6 +32,8 @@ _SEEKING_FAILS = (
 
 
 def is_streamed(job: Job, clip: Clip) -> bool:
+    if clip.probe.origin == "list":
+        return True
     can_stream = clip.reader is not None and clips.is_torchcodec() and not clip.is_on_the_card
     return can_stream and "video_stream" in job.switches
 
@@ -39,15 +41,27 @@ def is_streamed(job: Job, clip: Clip) -> bool:
 def within_the_byte_limit(job: Job, clip: Clip, plan: Plan) -> Plan:
     """Stock's limit on decoded bytes counts a whole clip, since it holds all of it. A stream does not."""
     count, frame = len(plan.numbers), 3 * math.prod(plan.sides)
+    if clip.probe.origin == "list":
+        _check_a_stream(job, clip, plan)
     try:
         upstream.check_decoded_bytes(count * frame if clip.probe.origin == "file" else 0)
     except ValueError:
         if "long_videos" not in job.switches or not is_streamed(job, clip) or count > MOST_FRAMES:
             raise
-        upstream.check_decoded_bytes(min(count, _decoders(clip)) * frame)  # each holds one at its full size
-        upstream.check_decoded_bytes(count * 3 * math.prod(_streamed_size(job, plan)))
+        _check_a_stream(job, clip, plan)
         return replace(plan, fixes=plan.fixes | {"long_videos"})
     return plan
+
+
+def _check_a_stream(job: Job, clip: Clip, plan: Plan) -> None:
+    count = len(plan.numbers)
+    upstream.check_decoded_bytes(min(count, _decoders(clip)) * 3 * math.prod(plan.sides))  # each holds one
+    upstream.check_decoded_bytes(count * 3 * math.prod(_streamed_size(job, plan)))
+
+
+def pixels_to_decode(clip: Clip, plan: Plan) -> int:
+    """A file's decoder also goes through the frames between those that are taken."""
+    return math.prod(plan.sides) * (clip.probe.length if clip.probe.origin == "file" else len(plan.numbers))
 
 
 def peak_bytes(job: Job, clip: Clip, plan: Plan) -> int:
@@ -70,7 +84,7 @@ def frames_of(job: Job, clip: Clip, plan: Plan) -> Any:
 def _decoded(job: Job, clip: Clip, plan: Plan) -> torch.Tensor:
     try:
         if is_streamed(job, clip):
-            job.switches.count(["video_stream"])
+            job.switches.count(["video_stream"] if clip.reader else ())
             return _streamed(job, clip, plan)
         job.switches.step_aside("video_stream", "the video is not a clip that torchcodec decodes on the CPU")
         return _at_once(job, clip, plan)
@@ -149,7 +163,8 @@ def _decoders(clip: Clip) -> int:
 
 def _opener(job: Job, clip: Clip, decoders: int) -> Callable[[], Decode]:
     def open_one() -> Decode:
-        assert clip.reader is not None
+        if clip.reader is None:
+            return lambda numbers: torch.stack([clip.frames[number] for number in numbers])
         if clip.is_read_in_order:
             return InOrder(clip.source, job.raise_if_cancelled)
         decoder = clip.reader._decoder  # which, as in stock, serves only if it is the only one

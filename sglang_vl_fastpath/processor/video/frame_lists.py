@@ -2,7 +2,9 @@
 
 import asyncio
 import mimetypes
+import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,17 @@ import torch
 from PIL import Image
 
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.processor import data_urls, images, reading, upstream
+from sglang_vl_fastpath.processor import data_urls, image_files, images, reading, upstream
 from sglang_vl_fastpath.processor.form import Sides
 from sglang_vl_fastpath.processor.job import Job, Wanted
 from sglang_vl_fastpath.processor.limits import Limits
-from sglang_vl_fastpath.processor.plan import STEP, USUAL_RATE, Probe, as_shown
+from sglang_vl_fastpath.processor.plan import STEP, USUAL_RATE, Plan, Probe, as_shown
 from sglang_vl_fastpath.processor.video.clips import Clip
 
 _MOST_FRAMES = 768  # as for a file
 _CHANNELS = (1, 3)
+_UNEQUAL = "All frames of a video must have the same size."
+_LOADING = threading.Lock()
 
 
 def of_a_sequence(url: object) -> list[str] | None:
@@ -86,18 +90,68 @@ async def open_list(job: Job, one: Wanted) -> Clip:
     if not 0 < len(video) <= _MOST_FRAMES:
         count = f"more than {_MOST_FRAMES}" if len(video) else "none"
         raise ValueError(f"A video must have 1 to {_MOST_FRAMES} frames, and this one has {count}.")
-    first, pixel_shape = await job.workers.load(_pixels, job, one, video[0])
-    if _sides(video) is None:  # they are still to be decoded
-        upstream.check_decoded_bytes(len(video) * first.nbytes)
-    rest = await asyncio.gather(
-        *(job.workers.load(_pixels, job, one, frame, first.shape) for frame in video[1:])
-    )
-    frames = [first, *(pixels for pixels, _ in rest)]
-    frames += frames[-1:] * (len(frames) % STEP)
-    sides = first.shape[0], first.shape[1]
+    frames = Frames(job, one)
+    sides, pixel_shape = await job.workers.load(frames.probe)
     shown, fixes = as_shown(sides, pixel_shape), frozenset({"frame_lists"})
     stored = sides if shown != sides else None
-    return Clip(Probe(len(frames), _rate(one.limits), shown, "list", None, fixes, stored), frames)
+    length = len(video) + len(video) % STEP
+    return Clip(Probe(length, _rate(one.limits), shown, "list", None, fixes, stored), frames)
+
+
+async def fetch(job: Job, clip: Clip, plan: Plan) -> None:
+    """Gets the bytes of the frames that the plan takes, and leaves most loaders to other requests."""
+    numbers, count = sorted(set(plan.numbers)), max(job.workers.loader_count // 4, 1)
+    await asyncio.gather(*(job.workers.load(clip.frames.fetch, numbers[at::count]) for at in range(count)))
+
+
+class Frames:
+    """Gives a list's frames by their numbers, and decodes each only when it is asked for."""
+
+    def __init__(self, job: Job, one: Wanted) -> None:
+        # On the CPU, as the model makers do. From a GPU they would only be downloaded again.
+        self._job = replace(job, placement=job.placement._replace(decodes_jpeg_on_the_card=False))
+        self._one, self._sides = one, (0, 0)
+        self._given: Any = one.url
+        self._fetched: dict[int, object] = {}
+
+    def probe(self) -> tuple[Sides, float]:
+        """The first frame's sides, and the shape of its pixels."""
+        self.fetch([0])
+        with reading.decoding_an_image(self._one):
+            found = images.header_of(self._job, self._fetched[0])
+        if found is None:
+            pixels, picture = _pixels(self._job, self._one, self._fetched[0])
+            found = (pixels.shape[0], pixels.shape[1]), picture.pixel_shape
+        self._sides = found[0]
+        return found
+
+    def fetch(self, numbers: Sequence[int]) -> None:
+        """A URL goes through SGLang's loader."""
+        for number in numbers:
+            self._job.raise_if_cancelled()  # as when another frame was refused
+            if number in self._fetched:
+                continue
+            frame = self._given[min(number, len(self._given) - 1)]  # the last one fills the last time step
+            if isinstance(url := getattr(frame, "url", frame), str | bytes):
+                with reading.fetching(self._one, url):
+                    frame = reading.fetch(self._job.switches, "image", url)
+            if not isinstance(frame, bytes | Image.Image | np.ndarray | torch.Tensor):
+                raise ValueError(f"A frame must be an image, and this one is a {type(frame).__name__}.")
+            if isinstance(frame, Image.Image):
+                with reading.decoding_an_image(self._one), _LOADING:
+                    frame.load()  # one object may stand for several frames, which threads then share
+            self._fetched[number] = frame
+
+    def __getitem__(self, number: int) -> torch.Tensor:
+        frame = self._fetched[number]
+        file = image_files.opened(frame) if isinstance(frame, bytes) else None
+        if file and file.format != "TIFF" and sorted(file.size) != sorted(self._sides):
+            raise ValueError(_UNEQUAL)  # before a larger one is decoded
+        pixels, picture = _pixels(self._job, self._one, frame)
+        if pixels.shape[:2] != self._sides:
+            raise ValueError(_UNEQUAL)
+        self._job.switches.count(picture.fixes)
+        return pixels
 
 
 def _as_given(video: Any) -> Clip:
@@ -113,19 +167,10 @@ def _as_given(video: Any) -> Clip:
     return Clip(Probe(len(video), rate, sides, "given"), video)
 
 
-def _pixels(
-    job: Job, one: Wanted, frame: object, shape: Sequence[int] | None = None
-) -> tuple[torch.Tensor, float]:
-    """As (height, width, 3), and the shape of one. A URL goes through SGLang's loader."""
-    job.raise_if_cancelled()  # as when another frame was refused
-    if isinstance(url := getattr(frame, "url", frame), str | bytes):
-        with reading.fetching(one, url):
-            frame = reading.fetch(job.switches, "image", url)
-    if not isinstance(frame, bytes | Image.Image | np.ndarray | torch.Tensor):
-        raise ValueError(f"A frame must be an image, and this one is a {type(frame).__name__}.")
+def _pixels(job: Job, one: Wanted, frame: object) -> tuple[torch.Tensor, images.Picture]:
+    """As (height, width, 3)."""
     with reading.decoding_an_image(one):
         picture = images.decode(job, frame)
-    job.switches.count(picture.fixes)
     found = picture.pixels
     pixels = torch.as_tensor(np.array(found) if isinstance(found, Image.Image) else found).cpu()
     if pixels.dim() != 3 or pixels.dtype != torch.uint8 or 3 not in (pixels.shape[0], pixels.shape[2]):
@@ -134,6 +179,4 @@ def _pixels(
         )
     is_decoded_to_planes = isinstance(frame, bytes) and isinstance(found, torch.Tensor)
     pixels = pixels if pixels.shape[2] == 3 and not is_decoded_to_planes else pixels.permute(1, 2, 0)
-    if pixels.shape != (shape or pixels.shape):
-        raise ValueError("All frames of a video must have the same size.")
-    return pixels, picture.pixel_shape
+    return pixels, picture

@@ -12,6 +12,7 @@ import torch
 Source = bytes | str  # a file's content or its path
 
 _TS_PACKETS = (188, 192)  # bytes, without and with a time code. Each starts with a G
+_PROGRAM_STREAM = b"\0\0\1\xba"
 _HEAD = 1024
 EARLIEST = -1e9  # seconds. FFmpeg marks a missing time with the least integer
 _FIRST_FRAMES = 2  # by which a codec that reorders holds one back
@@ -22,7 +23,7 @@ def indexes_by_decoding_order(source: Source) -> bool:
     """MPEG-TS, which may be cut at any byte, MPEG-PS and AVI."""
     head = head_of(source)
     is_ts = any(head[start::size][:4] == b"GGGG" for size in _TS_PACKETS for start in range(size))
-    return is_ts or head.startswith(b"\0\0\1\xba") or _is_avi(head)
+    return is_ts or head.startswith(_PROGRAM_STREAM) or _is_avi(head)
 
 
 def is_matroska(source: Source) -> bool:
@@ -56,10 +57,33 @@ def _if_rising(times: list[float]) -> list[float]:
     return times if all(a < b for a, b in pairwise([EARLIEST, *times])) else []
 
 
-def true_rate(source: Source) -> float | None:
-    """Of a file without times, whose average rate is nonsense, and whose header may count fields."""
-    first = None if times_of(source) else next(_frames(source), None)
-    return round(1 / first.duration_seconds, 6) if first and first.duration_seconds > 0 else None
+def estimated_times(source: Source) -> list[float]:
+    """For a file whose packets lack times or repeat them: when each frame is shown, and when the last ends.
+
+    Its average rate is nonsense, and its header may count fields. A frame without a time goes into the
+    shortest gap that has room for it, so that a pause stays one.
+    """
+    scanned, first = _scan(source), next(_frames(source), None)
+    if _if_rising(scanned) or not first or first.duration_seconds <= 0:
+        return []
+    known = sorted(time for time in scanned if time > EARLIEST) or [0.0]
+    step = min([first.duration_seconds, *(b - a for a, b in pairwise(known) if b - a > 1e-3)])
+    times, missing = list(known), len(scanned) - len(known)
+    gaps = sorted((round((b - a) / step) - 1, a) for a, b in pairwise(known))
+    for room, start in (*gaps, (missing, known[-1])):
+        count = max(min(room, missing), 0)
+        times += [start + step * (place + 1) for place in range(count)]
+        missing -= count
+    times.sort()
+    for place in range(1, len(times)):
+        if times[place] < times[place - 1] + step / 2:
+            times[place] = times[place - 1] + step
+    return [*times, times[-1] + step]
+
+
+def lacks_times(source: Source) -> bool:
+    """MPEG-PS has a time only for the first frame that starts in each of its packs."""
+    return head_of(source).startswith(_PROGRAM_STREAM) and not times_of(source)
 
 
 class InOrder:

@@ -3,8 +3,11 @@
 import base64
 import http.server
 import io
+import os
+import socket
 import threading
 from itertools import product
+from unittest import mock
 from urllib.parse import quote
 
 import av
@@ -92,6 +95,17 @@ class TestOptions(FixTestCase):
                 self.assertEqual(patches(size, "high"), patches(size, "auto"))
             self.assertEqual(patches((400, 300), "low"), patches((400, 300), "auto"))
 
+    def test_detail_in_a_list_and_over_the_requests_own(self):
+        from sglang.srt.managers.io_struct import ImageData
+
+        url = data_url(encode_image(picture(896, 640)))
+        low, high = [1, 26, 36], [1, 40, 56]
+        with serving("qwen3_vl", "on") as processor:
+            listed = processor.prepared([url] * 3, images_config={"detail": ["low", None, "high"]})
+            self.assertEqual(grids(listed), [low, high, high])
+            own = [ImageData(url, "high"), ImageData(url, "auto")]
+            self.assertEqual(grids(processor.prepared(own, images_config={"detail": "low"})), [high, low])
+
     @parameterized.expand((*FAMILIES, "glm46v"))
     def test_transformers_options_with_a_plain_meaning(self, family):
         with serving(family, "on") as processor:
@@ -153,15 +167,15 @@ class TestErrors(FixTestCase):
     @parameterized.expand(FAMILIES)
     def test_each_names_the_item_and_the_cause(self, family):
         sound = {"images": encode_image(picture(64, 64)), "videos": mp4_clip(64, 64, 4)}
-        cases = [
-            (field, "/no/such/file.jpg", "neither base64 nor a file|cannot be decoded") for field in sound
-        ]
+        missing = "no such file" if is_old_line() else "--allow-local-media-files"
+        cases = [(field, "/no/such/file.jpg", missing) for field in sound]
         cases += [
             (field, self.url, "HTTP 501" if is_old_line() else "--allowed-media-domains") for field in sound
         ]
         cases += [("videos", data_url(sound_alone(), "video/mp4"), "no picture track")]
         cases += [("images", data_url(b"%PDF" * 99), "no image format")]
-        with serving(family, "on") as processor:
+        options = {} if is_old_line() else {"allow_local_media_files": False}
+        with serving(family, "on", **options) as processor:
             for field, item, cause in cases:
                 with (
                     self.subTest(cause),
@@ -171,3 +185,24 @@ class TestErrors(FixTestCase):
                 ):
                     processor.prepared(**{field: [sound[field], item]})
                 self.assertNotIn(item[-12:], str(found.exception))
+
+    @parameterized.expand(product(("qwen3_vl", "glm4v"), ("images", "videos")))
+    def test_the_cause_is_the_true_one(self, family, field):
+        large = parts.scratch() / "large.jpg"
+        large.write_bytes(bytes(2 << 20))
+        stalled = self.enterContext(socket.create_server(("127.0.0.1", 0)))  # it accepts, and never answers
+        causes = {
+            str(parts.scratch() / "gone.png"): "no such file",
+            (parts.scratch() / "gone.mp4").as_uri(): "no such file",
+            f"http://127.0.0.1:{stalled.getsockname()[1]}/a": "timed out",
+        }
+        options = {"media_url_max_file_size_mb": 1}
+        if not is_old_line():  # which reads any file
+            options |= {"allow_local_media_files": True, "allow_private_media_hosts": True}
+            causes[str(large)] = "--media-url-max-file-size-mb"
+        self.enterContext(mock.patch.dict(os.environ, REQUEST_TIMEOUT="1"))
+        with serving(family, "on", **options) as processor:
+            for item, cause in causes.items():
+                self.assertRaisesRegex(
+                    ValueError, f"^(?!.*--allow).*{cause}", processor.prepared, **{field: [item]}
+                )

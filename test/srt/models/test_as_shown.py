@@ -180,7 +180,7 @@ class TestImages(ShownTestCase):
             self.assertTrue(w < h and h * w * processor.family.patch_size**2 <= 120000)
 
     @parameterized.expand(FAMILIES)
-    def test_pages_are_refused_by_their_number_and_a_thumbnail_is_none(self, family):
+    def test_each_page_is_an_image_and_a_thumbnail_is_none(self, family):
         def page(seed=0, size=(320, 256), **tags):
             return picture(*size, seed), {int(key[1:]): value for key, value in tags.items()}
 
@@ -193,16 +193,53 @@ class TestImages(ShownTestCase):
                 [page(), page(1), page(2, (100, 300))],
                 [page(), page(1, (80, 64), _254=2), page(2)],
             ):
-                self.assertRaisesRegex(
-                    ValueError, "index 1: .* 3 pages", processor.prepared, [tiff(page()), tiff(*pages)]
-                )
+                found = processor.prepared([tiff(page()), tiff(*pages)])
+                apart = processor.prepared([tiff(one) for one in (page(), *pages)])
+                assert_identical(found, apart)
             half = tiff(page(size=(800, 1100)), page(1, (400, 550)))
-            for media in ({"images": [half]}, {"videos": [half]}):
-                self.assertRaisesRegex(ValueError, "2 pages", processor.prepared, **media)
+            self.assertEqual(len(processor.prepared([half])["items"]), 2)
+            self.assertRaisesRegex(ValueError, "2 pages", processor.prepared, videos=[half])
             stereo = encode_image(
                 picture(320, 256), "MPO", save_all=True, append_images=[picture(320, 256, 1)]
             )
             self.assertEqual(len(processor.prepared([stereo])["items"]), 1)
+
+    @parameterized.expand(
+        [
+            *((family, "on", {}) for family in FAMILIES),
+            ("qwen3_vl", "exact,+tiff_pages", {}),
+            ("qwen3_vl", "on", {"mm_preprocess_cache_size_mb": 64}),
+        ]
+    )
+    def test_pages_in_text_and_in_ids(self, family, setting, options):
+        pages = [(picture(320, 256, seed), {}) for seed in range(3)]
+        with serving(family, setting, **options) as processor:
+            expected = processor.prepared([tiff(page) for page in pages])
+            text = processor.family.prompt(1)
+            for prompt in (text, text, processor.sglang._tokenizer.encode(text)):
+                found = processor.prepared([tiff(*pages)], text=prompt)
+                assert_identical(
+                    (features(found), found["input_ids"]), (features(expected), expected["input_ids"])
+                )
+                self.assertEqual(len({item["pad_value"] for item in found["items"]}), 3)
+            expanded = processor.prepared([tiff(pages[0])])["input_ids"]
+            if setting == "on":
+                self.assertRaisesRegex(
+                    ValueError, "3 pages.*no room", processor.prepared, [tiff(*pages)], text=expanded
+                )
+
+    def test_pages_are_within_the_usual_limits(self):
+        scan = tiff(*[(picture(640, 480), {})] * 4)
+        limits = {
+            "4 images": {"limit_mm_data_per_request": {"image": 3}},
+            "1200 tokens": {"context_length": 1000},
+        }
+        for cause, options in limits.items():
+            with (
+                serving("qwen3_vl", "on", **options) as processor,
+                mock.patch("PIL.TiffImagePlugin.TiffImageFile.load", side_effect=AssertionError),
+            ):
+                self.assertRaisesRegex(ValueError, cause, processor.prepared, [scan])
 
     @parameterized.expand(FAMILIES)
     def test_an_iphones_photo(self, family):

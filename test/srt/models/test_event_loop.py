@@ -105,6 +105,48 @@ class TestEventLoop(TestCase):
         run(scenario())
 
     @parameterized.expand(FAMILIES)
+    def test_a_short_clip_passes_long_ones_that_fill_the_threads(self, family):
+        processor, gate = self.processor(family, memory=1 << 40, mm_io_worker_num=2), self.gate()
+
+        async def scenario():
+            videos = [self.video(processor) for _ in range(3)]
+            await gate.until(2)
+            await self.video(processor, SHORT)
+            self.assertEqual((gate.streams, gate.frames), (2, 0))
+            gate.open.set()
+            await asyncio.gather(*videos)
+
+        run(scenario())
+
+    def test_an_image_does_not_wait_for_a_list_of_frames_that_another_request_has_beside_it(self):
+        processor, gate = self.processor("qwen3_vl"), self.gate()
+        frames, prompt = [encode_image(picture(160, 120))] * 8, processor.family.prompt
+
+        async def scenario():
+            large = asyncio.create_task(processor.process(prompt(1, 1), [IMAGE], [frames]))
+            await gate.until(1)
+            await processor.process(prompt(1), [IMAGE])
+            self.assertEqual(gate.frames, 0)
+            gate.open.set()
+            await large
+
+        run(scenario())
+
+    def test_lists_of_frames_wait_for_room_before_they_are_decoded(self):
+        processor, gate = self.processor("qwen3_vl"), self.gate()
+        frames, prompt = [encode_image(picture(160, 120))] * LONG, processor.family.prompt(0, 1)
+
+        async def scenario():
+            lists = [asyncio.create_task(processor.process(prompt, [], [frames])) for _ in range(4)]
+            await gate.until(2)
+            await self.video(processor, SHORT)
+            self.assertEqual(gate.streams, 2)
+            gate.open.set()
+            await asyncio.gather(*lists)
+
+        run(scenario())
+
+    @parameterized.expand(FAMILIES)
     def test_cancelled_requests_stop_decoding_and_free_their_room(self, family):
         processor, gate = self.processor(family), self.gate()
 

@@ -1,16 +1,21 @@
 """The trial that guards our processor: where SGLang behaves otherwise, it gets the requests."""
 
 import dataclasses
-import inspect
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
 from parameterized import parameterized
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from releases import options
+from releases.trees import Tree
+from sglang_vl_fastpath.common import known_options
 from sglang_vl_fastpath.patcher.metrics import STOCK_CALLS
-from sglang_vl_fastpath.processor import new_options, trial
+from sglang_vl_fastpath.processor import trial
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -78,27 +83,9 @@ class TestTrial(TestCase):
         self.assertRegex("\n".join(logs.output), f"qwen_processor is not used: in a trial, .*{named}")
 
     def test_the_installed_release_has_no_option_that_we_do_not_know(self):
-        from sglang.srt.environ import envs
-        from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, ImageData, VideoData
+        import sglang
 
-        for family in ("qwen3_vl", "glm4v"):
-            with serving(family, "on") as processor:
-                owner = processor.sglang
-            texts, names = new_options._mentions(owner.fastpath_base)
-            self.assertEqual(
-                texts - new_options._KEYS, set(), "see what these do, and add them to known_keys.txt"
-            )
-            for records, known in (
-                ((GenerateReqInput, EmbeddingReqInput), new_options._OF_A_REQUEST),
-                ((ImageData, VideoData), new_options._OF_AN_ITEM),
-                ((type(owner.server_args),), new_options._OF_A_SERVER),
-            ):
-                self.assertLessEqual(
-                    {name for one in records for name in inspect.signature(one).parameters} & names, known
-                )
-            self.assertLessEqual(
-                {name for name in dir(envs) if name.isupper()} & names, new_options._OF_A_SERVER
-            )
+        self.assertEqual(options.unknown(Tree("installed", Path(sglang.__file__).parent)), [])
 
     def test_a_request_with_a_new_option_goes_to_sglang_and_is_counted(self):
         from sglang.srt.managers.io_struct import ImageData
@@ -113,19 +100,35 @@ class TestTrial(TestCase):
         counter.assert_any_call(1, "qwen_processor")
         self.assertRegex(str(log.output), "the request sets tiles")
 
-    @parameterized.expand([("--mm-io-worker-num", {"mm_io_worker_num": 3}), ("SGLANG_IMAGE_MAX_PIXELS", {})])
-    def test_so_do_all_of_a_server_that_sets_one(self, name, options):
-        known = new_options._OF_A_SERVER - {name, *options}
-        with mock.patch.object(new_options, "_OF_A_SERVER", known):
-            with serving("qwen3_vl", "on") as processor:
-                self.assertIsNotNone(processor.sglang.fastpath)
-            self.enterContext(mock.patch.dict(os.environ, SGLANG_IMAGE_MAX_PIXELS="99999"))
-            with (
-                self.assertLogs("sglang_vl_fastpath") as log,
-                serving("qwen3_vl", "on", **options) as processor,
-            ):
-                self.assertIsNone(processor.sglang.fastpath)
-        self.assertRegex(str(log.output), f"the server sets {name}")
+    @parameterized.expand([("--mm-io-worker-num", "mm_io_worker_num"), ("SGLANG_IMAGE_MAX_PIXELS",) * 2])
+    def test_a_server_that_sets_one_gets_a_warning_and_our_processor(self, shown, name):
+        known = known_options.load()
+        known.flags.remove(name)
+        self.enterContext(mock.patch.object(known_options, "load", return_value=known))
+        self.enterContext(mock.patch.dict(os.environ, SGLANG_IMAGE_MAX_PIXELS="99999"))
+        with (
+            self.assertLogs("sglang_vl_fastpath", "WARNING") as log,
+            serving("qwen3_vl", "on", mm_io_worker_num=3) as processor,
+        ):
+            processor.prepared(*MEDIA)
+            self.assertIn("qwen3_video_size", parts.used())
+        self.assertRegex(str(log.output), f"we do not know {shown}\\. ")
+
+    @parameterized.expand(TOWERS)
+    def test_it_pins_no_memory(self, family):
+        """That would open a CUDA context on the first GPU, whichever the server is meant to use."""
+        pinned = []
+
+        def pin_memory(tensor):
+            if has_torch_function_unary(tensor):  # as torch's own method does
+                return handle_torch_function(pin_memory, (tensor,), tensor)
+            pinned.append(tensor.shape)
+            return tensor
+
+        with mock.patch.object(torch.Tensor, "pin_memory", pin_memory), serving(family, "on") as processor:
+            self.assertEqual(pinned, [])
+            processor.prepared(*MEDIA)
+            self.assertIn("media_cache", parts.used())
 
     def test_a_processor_is_sglangs_again_after_revert(self):
         import sglang_vl_fastpath

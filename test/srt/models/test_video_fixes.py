@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 from parameterized import parameterized
-from PIL import Image
+from PIL import Image, JpegImagePlugin
 
 from sglang_vl_fastpath.processor.video import in_order
 from sglang_vl_fastpath.testing import parts
@@ -57,6 +57,14 @@ class TestFrameOrder(FixTestCase):
                 processor.prepared([], [numbered_clip(100, kind, 2)]) for kind in ("vob", "mp4")
             )
         assert_identical(found, expected)
+
+    @parameterized.expand([("vob", 0, "mpeg2video"), ("vob", 2, "mpeg2video"), ("vob", 0, "libx264")])
+    def test_mpeg_ps_keeps_its_pause(self, *kind):
+        clip = numbered_clip(100, *kind, ticks=(*range(50), *range(150, 200)))
+        with serving("qwen3_vl", "on") as processor:
+            stamps = self.stamps_of("qwen3_vl", processor.prepared([], [clip]))
+        self.assertAlmostEqual(stamps[-1], 19.8, delta=0.3)
+        self.assertLess(stamps[len(stamps) // 4], 3)
 
     def test_a_recording_that_starts_between_key_frames(self):
         """Its first fifteen frames cannot be decoded. The others keep their places."""
@@ -219,7 +227,7 @@ class TestFrameLists(FixTestCase):
             own = VideoData(video, preprocess_kwargs={"max_frames": 4})
             self.assertEqual([grids(processor.prepared([], [one]))[0][0] for one in (video, own)], [4, 2])
             if not is_old_line():  # which has no limit on decoded bytes
-                with mock.patch("sglang.srt.multimodal.media_budget.MAX_DECODED_BYTES", 140 * 112 * 3 * 11):
+                with mock.patch("sglang.srt.multimodal.media_budget.MAX_DECODED_BYTES", 140 * 112 * 3 * 7):
                     self.assertRaises(ValueError, processor.prepared, [], [video])
 
     @parameterized.expand(TOWERS[1:])
@@ -238,3 +246,22 @@ class TestFrameLists(FixTestCase):
 
 def picture_of(jpeg):
     return Image.open(io.BytesIO(jpeg)).convert("RGB")
+
+
+@needs_sglang
+class TestLongFrameLists(FixTestCase):
+    @parameterized.expand(TOWERS[1:])
+    def test_only_the_sampled_frames_are_decoded(self, family):
+        frames = [encode_image(frame) for frame in FRAMES]
+        load, decoded = JpegImagePlugin.JpegImageFile.load_read, set()
+
+        def spy(image, size):
+            decoded.add(image.fp.getvalue())
+            return load(image, size)
+
+        with serving(family, "on") as processor:
+            expected = processor.prepared([], [[frames[0], frames[-1]]])
+            with mock.patch.object(JpegImagePlugin.JpegImageFile, "load_read", spy):
+                found = processor.prepared([], [sequence(frames * 20)], video_config={"nframes": 2})
+        self.assertEqual(decoded, {frames[0], frames[-1]})
+        assert_identical(found["items"][0]["feature"], expected["items"][0]["feature"])

@@ -1,19 +1,22 @@
 """The counts of saved and repeated work, and the advice that follows from them."""
 
 import os
+import time
 from collections import Counter
 from unittest import mock
 
 from parameterized import parameterized
 
+from sglang_vl_fastpath.catalog import summary
 from sglang_vl_fastpath.commands import savings
 from sglang_vl_fastpath.commands.remote import Figures
 from sglang_vl_fastpath.patcher.metrics import Metric
 from sglang_vl_fastpath.scheduler import counting as encoding
 from sglang_vl_fastpath.scheduler import figures
+from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 from support import TestCase, needs_sglang
-from support.faults import serving
+from support.faults import process, serving
 
 
 class Counting(TestCase):
@@ -95,6 +98,28 @@ class TestPreparing(Counting):
                     (self.counts["prepare_seconds", kind], self.counts["fast_calls", "media_cache"]),
                     (cost, 1),
                 )
+
+    def test_items_that_are_prepared_together_cost_no_more_than_their_request(self):
+        pages = [encode_image(picture(1200, 900, seed), "PNG") for seed in range(12)]
+        with serving("qwen2_5_vl", "on") as processor:
+            start = time.perf_counter()
+            process(processor, processor.family.prompt(len(pages)), pages)
+            elapsed = time.perf_counter() - start
+            process(processor, processor.family.prompt(len(pages)), pages)
+        self.assertTrue(0 < self.counts["saved_seconds", "image"] <= elapsed)
+        self.assertEqual(self.counts["stock_calls", "qwen3_image_mrope"], 0, "which is not for this model")
+
+    @parameterized.expand(
+        [
+            ("on,strict,-early_hash", "on"),
+            ("on,-fixes", "on,-fixes"),
+            ("exact,+fixes", "exact,+fixes"),
+            ("-fixes,+deep_grey,-own_ids", "on,-fixes,+deep_grey"),
+        ]
+    )
+    def test_the_mode_says_which_fixes_are_on(self, setting, expected):
+        with parts.setting(setting):
+            self.assertEqual(summary.mode_in_force(), expected)
 
     def test_a_miss_is_counted_by_its_cause_and_a_broken_file_by_none(self):
         small, large = (

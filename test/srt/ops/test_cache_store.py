@@ -89,10 +89,13 @@ class TestStore(TestCase):
 
     def test_an_entry_expires_after_its_last_use_by_any_worker(self):
         first, second = (self.store(8 * MIB, 2) for _ in range(2))
-        for name in ("a", "bb"):
-            os.utime(segment_of(put(first, name)), (0, 0))
+        with mock.patch("time.time", return_value=0):
+            for name in ("a", "bb"):
+                os.utime(segment_of(put(first, name)), (0, 0))
         second.get(["bb"])
         self.assertAlmostEqual(first.expire(1000), 1000, delta=60)
+        with mock.patch.object(os, "stat", side_effect=AssertionError("nothing is due")):
+            first.expire(1000)
         self.assertEqual((list(first.get(["a", "bb"])), first.size), (["bb"], bytes_in(first._folder.path)))
 
     def test_what_is_above_the_budget_evicts_nothing(self):
