@@ -20,13 +20,14 @@ from pathlib import Path
 
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
+from doc_tables import table_of
 from releases import options, recording
 from releases.trees import DIGESTS, Trees, fetch, folders_of, locate
 from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher import interfaces, matching, source
 from sglang_vl_fastpath.patcher.records import Patch, package_of
 
-TARGETS = list(dict.fromkeys(target for patch in RECORDS for target in patch.digested))
+TARGETS = list(dict.fromkeys(target for patch in RECORDS for target in patch.hook.digested))
 
 
 def with_dependents(reasons: dict[str, str]) -> dict[str, str]:
@@ -54,7 +55,7 @@ def report(trees: Trees, against: str | None) -> None:
             if source.digest(new.folder, target) == known[last]["digests"].get(target):
                 continue
             old = locate(against, last)[package] if against else fetch(package, last)
-            users = ", ".join(patch.name for patch in RECORDS if target in patch.digested)
+            users = ", ".join(patch.name for patch in RECORDS if target in patch.hook.digested)
             print(f"\nchanged: {target}\nused by: {users}")
             lines = [_lines(tree.folder, target) for tree in (old, new)]
             print(*difflib.unified_diff(lines[0], lines[1], last, new.version, lineterm=""), sep="\n")
@@ -67,9 +68,10 @@ def _lines(folder: Path, target: str) -> list[str]:
 
 def table(columns: list[Trees]) -> str:
     reasons = [skipped(trees) for trees in columns]
-    rows = [["Patch", *(trees["sglang"].version for trees in columns)], ["---"] * (len(columns) + 1)]
-    rows += [[f"`{p.name}`", *("" if p.name in some else "yes" for some in reasons)] for p in PATCHES]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [
+        [f"`{patch.name}`", *("" if patch.name in lost else "yes" for lost in reasons)] for patch in PATCHES
+    ]
+    return table_of(["Patch", *(trees["sglang"].version for trees in columns)], rows)
 
 
 def is_lost(patch: Patch, old: Trees, new: Trees) -> bool:
@@ -81,8 +83,8 @@ def is_lost(patch: Patch, old: Trees, new: Trees) -> bool:
     def digest(target: str, trees: Trees) -> str | None:
         return source.digest(trees[package_of(target)].folder, target)
 
-    return any(digest(target, old) != digest(target, new) for target in patch.digested) or any(
-        fits(protocol, old) and not fits(protocol, new) for protocol in patch.reads
+    return any(digest(target, old) != digest(target, new) for target in patch.hook.digested) or any(
+        fits(protocol, old) and not fits(protocol, new) for protocol in patch.hook.reads
     )
 
 

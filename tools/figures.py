@@ -10,7 +10,6 @@ from statistics import median
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 from doc_tables import table_of
-
 from sglang_vl_fastpath.commands.bench.report import describe, number
 from sglang_vl_fastpath.commands.bench.results import Results, Row
 

@@ -7,7 +7,6 @@ from pathlib import Path
 os.environ["SGLANG_VL_FASTPATH"] = "off"
 
 from doc_tables import table_of
-
 from sglang_vl_fastpath.catalog import PATCHES, RECORDS, coverage
 from sglang_vl_fastpath.common.known import KNOWN
 from sglang_vl_fastpath.patcher.engine import Engine, Status

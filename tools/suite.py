@@ -1,100 +1,36 @@
-"""Runs the tests in parts, several at once, and prints the ten slowest. tools/test calls it."""
+"""Runs the tests in parts, two at once, and prints the ten slowest files. tools/test calls it."""
 
 import argparse
 import contextlib
-import ctypes.util
 import os
-import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree import ElementTree
 
 import psutil
 
+from suites.parts import Part, all_parts
+from suites.passed import PassedParts
+
 _AT_ONCE = 2  # a part with its servers may take 10 GiB
-_LONGEST, _GRACE = 5400, 10  # seconds, for a part and for its end after an interrupt
-_UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
-_ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the tensors are small, and other parts need the cores
-_CARDS = "test/srt/models/test_cards.py"
-# These run with torch.compile, and with every thread.
-_TOWERS = [
-    f"test/srt/models/test_{name}.py" for name in ("towers", "tower_fixes", "scheduler", "work_counts")
-]
-_WHOLE_VERIFY = "test/tools/test_cli.py::TestVerify::test_every_patch_is_checked"
-
-
-class Part(NamedTuple):
-    name: str
-    arguments: str  # pytest's
-    env: Mapping[str, str] = {}
-    command: Sequence[str] = ("tools/test",)
-
-
-def _older_line(everything: bool) -> list[Part]:
-    python = subprocess.check_output(["tools/find-python", "3.12"], text=True).strip()
-    env = {"SGLANG_VERSION": "0.5.23", "PYTHON": python, **_UNCOMPILED, **_ONE_THREAD}
-    # Qwen2.5-VL is the one family whose attention differs between the lines.
-    servers = "test/servers/test_families.py"
-    if not everything:
-        chosen = f"{servers} test/patcher/test_digests.py -k 'qwen2_5_vl or TestDigests'"
-        return [Part("SGLang 0.5.23", chosen, env)]
-    servers += f" test/servers/test_two_ranks.py test/servers/test_new_media.py {_WHOLE_VERIFY}"
-    servers += " test/servers/test_makers.py test/servers/test_positions.py"
-    servers += " test/servers/test_next_release.py test/servers/test_routes.py"
-    chosen = "TestServers and qwen2_5 or TestMakers and qwen3 or TestPositions or TestVerify"
-    chosen += " or python_c or tensor_parallel or samples or survive or TestRoutes"
-    return [
-        Part("models on 0.5.23", "test/srt/models -k 'not TestRanks and (not TestCards or h100)'", env),
-        Part("servers on 0.5.23", f"{servers} -k '{chosen}'", env),
-        Part("ops and patcher on 0.5.23", "test/patcher test/srt/ops -m sglang -k 'not TestUpgrades'", env),
-    ]
-
-
-def _systems_ffmpeg() -> list[Part]:
-    """torchcodec seeks differently with each FFmpeg. All other parts use PyAV's."""
-    if not ctypes.util.find_library("avcodec"):
-        print("This system has no FFmpeg, so the video tests run with PyAV's alone.")
-        return []
-    files = " ".join(f"test/srt/models/test_{name}.py" for name in ("video_fixes", "media", "checks"))
-    chosen = "test_video_fixes or video or clip or mpeg_ts or each_is_served"
-    env = {"FASTPATH_FFMPEG": "system", **_UNCOMPILED, **_ONE_THREAD}
-    return [Part("the system's FFmpeg", f"{files} -k '{chosen}'", env)]
-
-
-def _ignoring(*files: str) -> str:
-    return " ".join(f"--ignore {file}" for file in files)
-
-
-def parts(everything: bool) -> list[Part]:
-    """The longest first. The servers are one part, so that its tests can share them."""
-    usual = "" if everything else "-m 'not rare'"
-    return [
-        Part("servers", f"test/servers {usual}"),
-        Part("media", f"test/srt/models {_ignoring(_CARDS, *_TOWERS)} {usual}", _UNCOMPILED | _ONE_THREAD),
-        Part("towers", f"{' '.join(_TOWERS)} {usual}"),
-        # On this line the packaging test makes the whole run of `verify`, from a read-only installation.
-        Part("tools", f"test/tools --deselect {_WHOLE_VERIFY} {usual}"),
-        Part("pretend cards", f"{_CARDS} {usual}"),
-        *_older_line(everything),
-        Part("ops and patcher", f"test/srt/ops test/patcher {usual}"),
-        *(_systems_ffmpeg() if everything else []),
-        Part("Python 3.13 without SGLang", "", command=("tools/test-plain", "3.13")),
-    ]
+_LONGEST_PART = 5400  # seconds
+_GRACE = 10  # seconds, for a part to end after an interrupt
 
 
 class Run:
     def __init__(self, part: Part, folder: Path) -> None:
         self.part, self._began = part, time.monotonic()
         self._log, self._report = (folder / f"{part.name}.{suffix}" for suffix in ("log", "xml"))
-        command = [*part.command, "-q", f"--junitxml={self._report}", *shlex.split(part.arguments)]
+        command = [*part.command, "-q", f"--junitxml={self._report}", *part.arguments]
         env = os.environ | {"FASTPATH_FFMPEG": "pyav", **part.env}
+        if "SGLANG_VERSION" in part.env:  # the older release is tested on another Python too
+            env["PYTHON"] = subprocess.check_output(["tools/find-python", "3.12"], text=True).strip()
         print(f"Started: {part.name}", flush=True)
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -115,7 +51,7 @@ class Run:
         return found
 
     def is_over(self) -> bool:
-        if time.monotonic() - self._began > _LONGEST:
+        if time.monotonic() - self._began > _LONGEST_PART:
             self.stop()
         return self.process.poll() is not None
 
@@ -133,7 +69,7 @@ class Run:
         self.process.wait()
 
 
-def run(chosen: Sequence[Part], folder: Path) -> list[Run]:
+def run(chosen: Sequence[Part], folder: Path, on_pass: Callable[[str], None]) -> list[Run]:
     waiting, running, done = list(chosen), list[Run](), list[Run]()
     try:
         while waiting or running:
@@ -144,6 +80,8 @@ def run(chosen: Sequence[Part], folder: Path) -> list[Run]:
                 running.remove(ended)
                 done.append(ended)
                 ended.show()
+                if ended.process.returncode == 0:
+                    on_pass(ended.part.name)
     finally:
         for one in running:
             one.stop()
@@ -160,15 +98,39 @@ def summary(runs: Sequence[Run]) -> int:
     return int(bool(failed))
 
 
-def main() -> int:
+def choose(passed: PassedParts) -> list[Part]:
+    """Returns the parts that the command line asks for."""
+    parts = {part.name: part for part in all_parts()}
     parser = argparse.ArgumentParser("tools/test", description=__doc__)
-    parser.add_argument("--all", action="store_true", help="add the tests that are marked `rare`")
-    chosen = parts(parser.parse_args().all)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--all", action="store_true", help="run each part that has not passed on this tree")
+    choice.add_argument("--part", action="append", choices=parts, help="run this part. It may be repeated")
+    choice.add_argument("--list", action="store_true", help="show the parts, and which have passed")
+    args = parser.parse_args()
+    if args.list:
+        for name, part in parts.items():
+            how_often = "rare" if part.is_rare else "usual"
+            print(f"{name:16} {how_often:6} {'passed' if name in passed else 'to do'}")
+        parser.exit()
+    if args.part:
+        return [parts[name] for name in dict.fromkeys(args.part)]
+    if not args.all:
+        return [part for part in parts.values() if not part.is_rare]
+    if done := [name for name in parts if name in passed]:
+        print(f"These parts have passed on this tree already: {', '.join(done)}.")
+    return [part for part in parts.values() if part.name not in passed]
+
+
+def main() -> int:
+    passed = PassedParts(Path.cwd())
+    chosen = choose(passed)
+    for part in chosen:
+        passed.discard(part.name)
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="fastpath-suite-") as folder:
-            return summary(run(chosen, Path(folder)))
+            return summary(run(chosen, Path(folder), passed.add))
     except KeyboardInterrupt:
         return 130
 

@@ -1,7 +1,7 @@
 """All the patches, gathered from the three folders, and what a process reports about them."""
 
-from sglang_vl_fastpath.processor.fixes import CARRIERS, FIX_PATCHES
-from sglang_vl_fastpath.processor.records import POSITION_PATCHES, PROCESSOR_PATCHES
+from sglang_vl_fastpath.processor.hooks.fixes import CARRIERS, FIX_PATCHES
+from sglang_vl_fastpath.processor.hooks.patches import POSITION_PATCHES, PROCESSOR_PATCHES
 from sglang_vl_fastpath.scheduler.records import SCHEDULER_PATCHES
 from sglang_vl_fastpath.towers.records import CU_SEQLENS, TOWER_PATCHES
 

@@ -65,7 +65,7 @@ def _why_foreign(engine: Engine, record: Patch, model: Model, foreign: Mapping[s
             own = (foreign[name] for name in group if not foreign[name].startswith(ELSEWHERE))
             return next(own, f"{ELSEWHERE}{record.models}")
     if reason := next(
-        (why for trait, why in record.idle_with.items() if engine.has_trait(record, trait)), None
+        (why for trait, why in record.hook.idle_with.items() if engine.has_trait(record, trait)), None
     ):
         return reason
     if roles_of_the_server(model).isdisjoint(record.roles):

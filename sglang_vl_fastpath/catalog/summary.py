@@ -20,15 +20,17 @@ from sglang_vl_fastpath.common import describing, upstream
 from sglang_vl_fastpath.common.determinism import why_exact
 from sglang_vl_fastpath.common.families import is_our_model
 from sglang_vl_fastpath.common.model import ELSEWHERE, Model
-from sglang_vl_fastpath.patcher import children, metrics
+from sglang_vl_fastpath.patcher import children
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.settings import FIXES, parse, refusal, wants_strict
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.processor import figures
+from sglang_vl_fastpath.processor import metrics as processor_metrics
 from sglang_vl_fastpath.processor.cache import lifetime
-from sglang_vl_fastpath.scheduler import counting, embedding_cache, ranks
+from sglang_vl_fastpath.scheduler.embedding import cache as embedding_cache
+from sglang_vl_fastpath.scheduler.embedding import ranks, tower_work
+from sglang_vl_fastpath.telemetry import metrics
+from sglang_vl_fastpath.telemetry.log import logger
 
 _REFUSAL = "refusal"  # the file in which a worker tells its launcher why it would not start
 _POLL_SECONDS = 0.5
@@ -63,13 +65,13 @@ def _why_no_http_process(server: object) -> str | None:
 
 
 def _start_counting(model_config: object) -> None:
-    counting.start(model_config)
+    tower_work.start_counting(model_config)
     if _engine.in_force("embedding_cache"):
         embedding_cache.store().report()
 
 
 def _start_preparing() -> None:
-    figures.start_preparing()
+    processor_metrics.start_series()
     for cache in lifetime.caches:  # a worker's share of the budget counts before its first request
         lifetime.report(cache)
 
@@ -118,8 +120,11 @@ def _end_on_a_refusal(note: Path) -> None:
 
 def _report(role: str, model: Model, why_no_http: str | None) -> None:
     if role == "scheduler" and is_our_model(model.classes):
-        for patch in filter(None, map(_engine.applied, ("encode_once", "embedding_cache"))):
-            ranks.may_engage(patch)  # so that it says now, and not at its first use, if it cannot
+        # These say now, and not at their first use, if they cannot act. `strict` asks for `encode_once`,
+        # without which a long video is slow, and not for a cache.
+        for name, fatal in (("encode_once", True), ("embedding_cache", False)):
+            if patch := _engine.applied(name):
+                ranks.may_engage(patch, fatal=fatal)
 
     def rows(source: Sequence[Status], counts_idle: bool) -> coverage.Coverage:
         seen = [_as_seen(row, counts_idle, why_no_http) for row in source]

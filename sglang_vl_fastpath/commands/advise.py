@@ -23,7 +23,7 @@ from sglang_vl_fastpath.commands.measure.sides import Subject
 from sglang_vl_fastpath.common.families import tower_of
 from sglang_vl_fastpath.common.model import ELSEWHERE, Model
 from sglang_vl_fastpath.patcher.settings import FIXES, without_strict
-from sglang_vl_fastpath.processor.shared_memory import SHM
+from sglang_vl_fastpath.processor.cache.reaper import SHM
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 

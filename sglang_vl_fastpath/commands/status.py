@@ -15,7 +15,7 @@ from sglang_vl_fastpath.common.known import KNOWN
 from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.patcher.engine import Status
 from sglang_vl_fastpath.patcher.settings import VARIABLE, wants_strict
-from sglang_vl_fastpath.processor.video import where
+from sglang_vl_fastpath.processor.video import decode_device
 
 _PLUGIN = "sglang_vl_fastpath"
 
@@ -72,7 +72,9 @@ def show(as_json: bool, strict: bool, required: Sequence[str] | None, model: Mod
         package: _version(package) for package in ("sglang", "transformers")
     }
     setting = os.environ.get(VARIABLE) or "on"
-    decoding = "on the CPU" if model and model.processor == GLM.processor_class else where.on_this_machine()
+    decoding = (
+        "on the CPU" if model and model.processor == GLM.processor_class else decode_device.on_this_machine()
+    )
     if as_json:
         patches = [{key: value for key, value in row._asdict().items() if key != "calls"} for row in rows]
         print(

@@ -17,21 +17,21 @@ _REGISTRY = "sglang.srt.models.registry"
 _TOWER_CLASSES = {family.tower_class for family in TOWERS.values()}
 
 
-def describe(model_config: Any, owner: object) -> Model:
-    """`owner` is SGLang's processor for the model, or None in a process that has none."""
+def describe(model_config: Any, sglang_processor: object) -> Model:
+    """`sglang_processor` is SGLang's processor for the model, or None in a process that has none."""
     if not model_config.is_multimodal:  # whose HTTP process would otherwise never import SGLang's models
         return Model(
             model_config.hf_config.model_type, has_media=False, has_mrope=model_config.model_is_mrope
         )
     model_class = _model_class(model_config)
-    return of_processor(model_config.hf_config, owner)._replace(
+    return of_processor(model_config.hf_config, sglang_processor)._replace(
         classes=tuple(base.__name__ for base in model_class.__mro__),
         tower=next(_towers(model_class), None),
         has_mrope=model_config.model_is_mrope,
     )
 
 
-def of_processor(hf_config: Any, owner: Any) -> Model:
+def of_processor(hf_config: Any, sglang_processor: Any) -> Model:
     """Just what the patches of the HTTP process ask about."""
     kind = load(upstream.Context).get_disagg()
     model = Model(hf_config.model_type, on_an_encoder=kind.encoder_only, has_encoders=kind.language_only)
@@ -40,11 +40,17 @@ def of_processor(hf_config: Any, owner: Any) -> Model:
         return model
     model = model._replace(processor=family.processor_class)
     # An encoder server has one only from us, and a token-space processor has none.
-    whole = getattr(owner, "_processor", None) or getattr(owner, "fastpath_whole", None)
-    if whole is None:
+    hf_processor = getattr(sglang_processor, "_processor", None) or getattr(
+        sglang_processor, "fastpath_hf_processor", None
+    )
+    if hf_processor is None:
         return model
-    parts = (whole, getattr(whole, "image_processor", None), getattr(whole, "video_processor", None))
-    return model._replace(parts=tuple(type(part).__name__.removeprefix("ExactGpu") for part in parts))
+    parts = (
+        hf_processor,
+        getattr(hf_processor, "image_processor", None),
+        getattr(hf_processor, "video_processor", None),
+    )
+    return model._replace(hf_classes=tuple(type(part).__name__.removeprefix("ExactGpu") for part in parts))
 
 
 def processor_family(architectures: Sequence[str]) -> ProcessorFamily | None:

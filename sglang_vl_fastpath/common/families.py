@@ -19,8 +19,8 @@ class ProcessorFamily(NamedTuple):
     mrope_why: str
     media_why: str
     stream_why: str
-    # transformers' classes. The whole processors hand the pixels on untouched.
-    whole_processors: tuple[str, ...]
+    # transformers' classes. The first kind hands the pixels on untouched.
+    hf_processors: tuple[str, ...]
     image_processors: tuple[str, ...]
     video_processors: tuple[str, ...]
     marks: Mapping[str, tuple[str, str]]  # the tokens around an image's and a video's pad token
@@ -79,10 +79,10 @@ def _why_no_tower(model: Model) -> str | None:
     return f"its tower, {model.tower}, has code of its own" if model.tower else f"{ELSEWHERE}{_ALL}"
 
 
-def _why_not_whole(model: Model) -> str | None:
-    if model.processor is None or model.whole in (*WHOLE_PROCESSORS, None):
+def _why_unknown_processor(model: Model) -> str | None:
+    if model.processor is None or model.hf_processor in (*HF_PROCESSORS, None):
         return None if model.processor else f"{ELSEWHERE}{_ALL}"
-    return f"its processor, {model.whole}, is not one that we know"
+    return f"its processor, {model.hf_processor}, is not one that we know"
 
 
 def both(models: Models, *more: Callable[[Model], str | None]) -> Models:
@@ -97,7 +97,7 @@ _GLMS = "GLM-4.1V, GLM-4.5V, GLM-4.6V"
 _ALL = f"{_QWENS}, {_GLMS}, GLM-OCR"
 ALL_MODELS = Models(_ALL)  # unless the patches that it needs serve fewer
 KNOWN_TOWERS = Models(_ALL, _why_no_tower)
-KNOWN_PROCESSORS = Models(_ALL, _why_not_whole)
+KNOWN_PROCESSORS = Models(_ALL, _why_unknown_processor)
 QWEN2_VL = _with_tower("Qwen2-VL", "Qwen2VisionTransformer")
 QWEN2_5_VL = _with_tower("Qwen2.5-VL", "Qwen2_5_VisionTransformer")
 QWEN3_VL = _with_tower("Qwen3-VL(-MoE), Qwen3.5", "Qwen3VLMoeVisionModel")
@@ -111,7 +111,7 @@ QWEN = ProcessorFamily(
     mrope_why="Stock makes many small torch calls on the event loop, and is quadratic for Qwen3 video.",
     media_why="Stock decodes video on the event loop, and with one worker runs its processor there too.",
     stream_why="On a CPU, stock resizes a float32 copy of the whole clip.",
-    whole_processors=("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"),
+    hf_processors=("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"),
     image_processors=("transformers.models.qwen2_vl.image_processing_qwen2_vl:Qwen2VLImageProcessor",),
     video_processors=(
         "transformers.models.qwen2_vl.video_processing_qwen2_vl:Qwen2VLVideoProcessor",
@@ -129,7 +129,7 @@ GLM = ProcessorFamily(
     mrope_why="Stock loops over every token in Python, on the event loop.",
     media_why="With one worker, as on CUDA, stock runs a video's processor on the event loop.",
     stream_why="Stock holds up to three full-size copies of the clip.",
-    whole_processors=("Glm4vProcessor", "Glm46VProcessor"),
+    hf_processors=("Glm4vProcessor", "Glm46VProcessor"),
     image_processors=(
         "transformers.models.glm4v.image_processing_glm4v:Glm4vImageProcessor",
         "transformers.models.glm46v.image_processing_glm46v:Glm46VImageProcessor",
@@ -143,7 +143,7 @@ GLM = ProcessorFamily(
     marks={kind: (f"<|begin_of_{kind}|>", f"<|end_of_{kind}|>") for kind in ("image", "video")},
 )
 PROCESSORS = (QWEN, GLM)
-WHOLE_PROCESSORS = {name: family for family in PROCESSORS for name in family.whole_processors}
+HF_PROCESSORS = {name: family for family in PROCESSORS for name in family.hf_processors}
 
 _UTILS = "sglang.srt.models.utils"
 _COORDINATES = inside(_UTILS, "merge_block_positions", "RotaryPosMixin.rot_pos_ids")
@@ -250,11 +250,6 @@ def inherits_unchanged(method: object, family: TowerFamily, names: Sequence[str]
 
 def tower_of(model: Model) -> TowerFamily | None:
     return next((family for family in TOWERS.values() if family.tower_class == model.tower), None)
-
-
-def family_of(whole_processor: object) -> ProcessorFamily | None:
-    """None for one of transformers' processors that we do not know."""
-    return WHOLE_PROCESSORS.get(type(whole_processor).__name__)
 
 
 def is_our_model(classes: Iterable[str]) -> bool:

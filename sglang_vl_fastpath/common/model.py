@@ -12,12 +12,12 @@ class Model(NamedTuple):
     classes: tuple[str, ...] = ()  # SGLang's model, and then its bases
     tower: str | None = None  # if it is one of our families' towers, or derives from one
     processor: str | None = None  # SGLang's, if it is one of our families'
-    parts: tuple[str, ...] = ()  # transformers' whole, image and video processors, if they are known
+    hf_classes: tuple[str, ...] = ()  # transformers' processor and its image and video processors, if known
     has_media: bool = True
     has_mrope: bool = True
     on_an_encoder: bool = False  # a server that has no language model
     has_encoders: bool = False  # a server that sends its media to those
 
     @property
-    def whole(self) -> str | None:
-        return next(iter(self.parts), None)
+    def hf_processor(self) -> str | None:
+        return next(iter(self.hf_classes), None)

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from sglang_vl_fastpath.patcher import children, live, metrics
-from sglang_vl_fastpath.patcher.log import logger
+from sglang_vl_fastpath.patcher import children, live
 from sglang_vl_fastpath.patcher.records import Patch
+from sglang_vl_fastpath.telemetry import metrics
+from sglang_vl_fastpath.telemetry.log import logger
 
 _MOST_REASONS = 32
 _is_counting = True
@@ -43,7 +44,7 @@ class AppliedPatch:
     def __init__(self, record: Patch, registry: Registry, traits: dict[str, bool]) -> None:
         self.record = record
         self.traits = traits  # only those that the record declares
-        self.subject: Any = record.subject and pkgutil.resolve_name(record.subject)
+        self.subject: Any = record.hook.subject and pkgutil.resolve_name(record.hook.subject)
         self.installed = False
         self.calls = 0
         self.left_to_stock: Counter[str] = Counter()  # calls, by the reason
@@ -55,15 +56,15 @@ class AppliedPatch:
     def ready(self) -> bool:
         """Whether the fast path may run, or would bypass a hook that someone has added since."""
         if reason := self.foreign_hook():
-            self.step_aside(reason)
+            self.count_fallback(reason)
         return reason is None
 
     def takes(self, is_supported: bool, why_not: str | None = None) -> bool:
         """Whether the fast path serves this call. Either way the call is counted, once."""
         if not is_supported:
-            self.step_aside(why_not) if why_not else self.left()
+            self.count_fallback(why_not)
         elif self.ready():
-            self.ran()
+            self.count_fast()
             return True
         return False
 
@@ -100,43 +101,40 @@ class AppliedPatch:
             raise KeyError(f"{self.record.name} does not declare that it uses {name}")
         return self._registry.in_force(name)
 
-    def ran(self) -> None:
+    def count_fast(self) -> None:
+        """Count a call that the patch serves. For a fix, that is a fault which it corrects."""
         if _is_counting:
-            self.tried()
+            self.count_attempt()
             metrics.FAST_CALLS.add(1, self.record.name)
             if self.record.kind == "fix":
                 metrics.FAULTS.add(1, self.record.name)
 
-    def tried(self) -> None:
-        """The patch serves a call, and only its outcome will show whether that made it faster."""
+    def count_attempt(self) -> None:
+        """Count a call that the patch serves without a gain so far, such as a look-up in a cache."""
         if not self.calls:
             logger.info("using %s", self.record.name)
         self.calls += 1
 
-    def step_aside(self, reason: str) -> None:
-        """Say, once for each reason, that stock's code serves a call."""
-        self.left()
-        if _is_counting and (reason in self.left_to_stock or len(self.left_to_stock) < _MOST_REASONS):
+    def count_fallback(self, reason: str | None = None) -> None:
+        """Count a call that stock's code serves. Each reason is logged once, so an ordinary case has none."""
+        metrics.STOCK_CALLS.add(_is_counting, self.record.name)
+        if reason is None or not _is_counting:
+            return
+        if reason in self.left_to_stock or len(self.left_to_stock) < _MOST_REASONS:
             self.left_to_stock[reason] += 1
             if self.left_to_stock[reason] == 1 and reason not in (self.unused, self.idle):
                 logger.info("%s leaves a call to stock's code: %s", self.record.name, reason)
 
-    def left(self) -> None:
-        """Count a call that stock's code serves, for a reason too ordinary to log."""
-        metrics.STOCK_CALLS.add(_is_counting, self.record.name)
+    def disable(self, reason: str, *, fatal: bool) -> None:
+        """Say, once, that stock's code serves every call, although the patch is in place.
 
-    def warn(self, reason: str) -> None:
-        """Say, once, that stock's code serves every call, although the patch is in place."""
-        if reason != self.unused:
+        `strict` stops the server for a `fatal` reason. Any other is a documented limit.
+        """
+        if reason == (self.unused if fatal else self.idle):
+            return
+        if fatal:
             self.unused = reason
-            self._report_unused(reason)
-
-    def stand_by(self, reason: str) -> None:
-        """As `warn`, for a documented limit that is no reason for `strict` to stop a server."""
-        if reason != self.idle:
+        else:
             self.idle = reason
-            self._report_unused(reason)
-
-    def _report_unused(self, reason: str) -> None:
         metrics.APPLIED.set(0, self.record.name)
         logger.warning("%s is not used: %s.", self.record.name, reason)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sglang_vl_fastpath.patcher.imports import after_import, folder_of
-from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.records import Patch, check_dependencies, package_of
 from sglang_vl_fastpath.patcher.settings import parse, refusal, switched_off, wants_strict
+from sglang_vl_fastpath.telemetry.log import logger
 
 if TYPE_CHECKING:  # loaded with the first patch, since importing the package must be quick
     from sglang_vl_fastpath.patcher.applied import AppliedPatch
@@ -68,7 +68,7 @@ class Engine:
     def in_force(self, name: str) -> "AppliedPatch | None":
         patch = self.applied(name)
         if patch and patch.record.kind == "rounding" and (reason := self._why_exact()):
-            patch.step_aside(reason)
+            patch.count_fallback(reason)
             return None
         return patch if patch and not patch.record.lacking(self._skipped) and patch.ready() else None
 
@@ -164,7 +164,7 @@ class Engine:
             stranded = [self._records[name] for name in self._lost() if name not in before]
             self._skipped.update((patch.name, reason) for patch in stranded)
             patches = stranded
-        if any(patch.is_vital for patch in patches) and wants_strict(self.setting):
+        if any(patch.hook.is_vital for patch in patches) and wants_strict(self.setting):
             # Not an Exception, which SGLang swallows when a plugin or a model's module raises it.
             raise SystemExit(refusal(self._skipped))
         are_all = len(patches) == len(self.selected) > 1

@@ -18,17 +18,17 @@ class Installation:
         self.patch = patch
         self._sites: list[Site] = []
         record = patch.record
-        adapters = {**record.replaces, **record.wraps}
-        for target in (*adapters, *record.takes_over, *record.bypasses):
+        adapters = {**record.hook.replaces, **record.hook.wraps}
+        for target in (*adapters, *record.hook.takes_over, *record.hook.bypasses):
             folder = folders[package_of(target)]
-            if record.only_observes:
+            if record.hook.only_observes:
                 self._sites.append(Site(patch, *live.locate(target), pkgutil.resolve_name(adapters[target])))
             elif place := folder and _untouched(folder, outline.resolve(folder, target)):
                 if target in adapters:
                     self._sites.append(Site(patch, *place, pkgutil.resolve_name(adapters[target])))
                 else:
                     patch.unhooked.append((*place, live.beneath_ours(*place)))
-        if record.probe and not pkgutil.resolve_name(record.probe)():
+        if record.hook.probe and not pkgutil.resolve_name(record.hook.probe)():
             raise Mismatch("its trial run gave another result than expected. Upgrade sglang-vl-fastpath")
 
     def install(self) -> None:

@@ -33,14 +33,14 @@ def match(patch: Patch, folders: Folders, recorded: Recorded) -> dict[str, bool]
 
     All its digests in a package must be those of one release: a mixture has never been tested.
     """
-    for package in dict.fromkeys(map(package_of, patch.digested)):
+    for package in dict.fromkeys(map(package_of, patch.hook.digested)):
         _match_package(patch, package, folders[package], _releases_for(patch, recorded[package]))
-    found = [problem for protocol in patch.reads for problem in interfaces.problems(protocol, folders)]
+    found = [problem for protocol in patch.hook.reads for problem in interfaces.problems(protocol, folders)]
     if found:
         host = package_of(patch.module)
         advice = _advice(host, _releases_for(patch, recorded[host]) or recorded[host])
         raise Mismatch(f"{', '.join(found)}. {advice}")
-    return {name: _holds(trait, folders) for name, trait in patch.traits.items()}
+    return {name: _holds(trait, folders) for name, trait in patch.hook.traits.items()}
 
 
 def _holds(trait: Trait, folders: Folders) -> bool:
@@ -58,7 +58,7 @@ def _match_package(patch: Patch, package: str, folder: Path | None, releases: di
         raise Mismatch(f"{package} is not installed")
     if not releases:
         raise Mismatch(f"it is recorded for no release of {package}")
-    found = {t: source.digest(folder, t) for t in patch.digested if package_of(t) == package}
+    found = {t: source.digest(folder, t) for t in patch.hook.digested if package_of(t) == package}
     differing = {
         label: [t for t in found if known["digests"].get(t, "") != found[t]]
         for label, known in reversed(releases.items())

@@ -29,13 +29,8 @@ class Trait(NamedTuple):
     is_an_absence: bool = False
 
 
-class Patch(NamedTuple):
-    name: str
-    kind: Literal["exact", "rounding", "fix"]
-    models: Models
-    why: str
-    retire_when: str
-    module: str  # the patch is applied once this is imported
+class Hook(NamedTuple):
+    """What a patch changes in SGLang's code, and what it must find there."""
 
     # Target -> adapter, which is called as adapter(site, *args, **kwargs).
     # One that does the target's work needs it to be as recorded. One that calls it needs its signature.
@@ -52,26 +47,10 @@ class Patch(NamedTuple):
     reads: tuple[str, ...] = ()
     # What its adapters must know of the release at hand.
     traits: Mapping[str, Trait] = _NONE
-    # A function that returns whether the loaded code behaves as the patch assumes.
-    probe: str | None = None
-
-    # The patches whose adapters run this one. It goes off with the last of them.
-    needs: tuple[str, ...] = ()
-    # Further groups like `needs`: it needs one patch of each.
-    also_needs: tuple[tuple[str, ...], ...] = ()
-    # The patches that this one's adapters ask about, and can do without.
-    uses: tuple[str, ...] = ()
-    # The kinds of process in which it can act: `http`, `scheduler` and `encoder`.
-    roles: tuple[str, ...] = ("http",)
     # Trait -> why the patch cannot act on a release that has it.
     idle_with: Mapping[str, str] = _NONE
-    default: bool = True
-    # It only holds wrappers that other patches share. No setting names it: it is on while one of those is.
-    is_internal: bool = False
-    # The patches that it takes to a further place. A server that has that place loses them with it.
-    carries: tuple[str, ...] = ()
-    # Gives a reason, if a setting of its own turns it off. Raises ValueError if that setting is wrong.
-    why_off: Callable[[], str | None] | None = None
+    # A function that returns whether the loaded code behaves as the patch assumes.
+    probe: str | None = None
     # It changes nothing in the calls that it wraps, and so may go around others' hooks.
     only_observes: bool = False
     # Under `strict`, the process ends as soon as it is skipped.
@@ -81,7 +60,36 @@ class Patch(NamedTuple):
 
     @property
     def digested(self) -> tuple[str, ...]:
+        """The targets that must be as they were recorded."""
         return (*self.replaces, *self.takes_over, *self.relies_on)
+
+
+class Patch(NamedTuple):
+    """Something that the setting switches. Most have no hook, and are a branch in another patch's adapter."""
+
+    name: str
+    kind: Literal["exact", "rounding", "fix"]
+    models: Models
+    why: str
+    retire_when: str
+    module: str  # the patch is applied once this is imported
+    hook: Hook = Hook()
+
+    # The patches whose adapters run this one. It goes off with the last of them.
+    needs: tuple[str, ...] = ()
+    # Further groups like `needs`: it needs one patch of each.
+    also_needs: tuple[tuple[str, ...], ...] = ()
+    # The patches that this one's adapters ask about, and can do without.
+    uses: tuple[str, ...] = ()
+    # The kinds of process in which it can act: `http`, `scheduler` and `encoder`.
+    roles: tuple[str, ...] = ("http",)
+    default: bool = True
+    # It only holds wrappers that other patches share. No setting names it: it is on while one of those is.
+    is_internal: bool = False
+    # The patches that it takes to a further place. A server that has that place loses them with it.
+    carries: tuple[str, ...] = ()
+    # Gives a reason, if a setting of its own turns it off. Raises ValueError if that setting is wrong.
+    why_off: Callable[[], str | None] | None = None
 
     @property
     def groups(self) -> tuple[tuple[str, ...], ...]:

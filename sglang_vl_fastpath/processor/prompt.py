@@ -1,244 +1,356 @@
-"""A request's prompt: whether it has one placeholder for each item, and its ids once those are filled."""
+"""Reads a request's prompt, and gives each placeholder as many pad tokens as its item needs.
+
+`parse` comes before any media is read. `tokenize` runs meanwhile, and `expand` once the grids are known.
+"""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import groupby, pairwise
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
 from operator import countOf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from transformers.video_utils import VideoMetadata
 
-from sglang_vl_fastpath.processor.cache.entries import Part
-from sglang_vl_fastpath.processor.family import Family
+from sglang_vl_fastpath.common.media import Kind
+from sglang_vl_fastpath.processor.context import RequestContext
+from sglang_vl_fastpath.processor.hooks import upstream
+from sglang_vl_fastpath.processor.models.base import ModelFamily
+from sglang_vl_fastpath.processor.types import ItemMetadata, MediaRequest
 
-Spans = list[tuple[int, int]]  # the first and the last token of each run of pads
+Spans = list[tuple[int, int]]  # the first and the last token of each of an item's runs of pad tokens
 
-_TAG = "<image>"  # which SGLang takes for a Qwen placeholder, also where a user has merely written it
-# What a video's one pad token becomes, where that is more than a run of it
+_IMAGE_TAG = "<image>"  # SGLang takes this for a Qwen placeholder, also where a user has merely written it
+# What a video's one pad token expands to on the models that state each frame's time
 _TIMED_FRAMES = re.compile(
     r"(?:<[\d.]+ seconds><\|vision_start\|><\|video_pad\|><\|vision_end\|>)+"
     r"|(?<=<\|begin_of_video\|>)(?:<\|begin_of_image\|><\|image\|><\|end_of_image\|>[\d.]+(?: seconds)?)+"
 )
+_CHARACTERS_A_TOKEN = 4
+_CHARACTERS_A_FRAME = 30  # of the text that states a frame's time
 
 
-class Context(NamedTuple):
-    """What reading a prompt depends on."""
+@dataclass(frozen=True)
+class ParsedPrompt:
+    """A prompt with one pad token for each item."""
 
-    family: Family
-    tokenizer: Any  # which threads may share, since nobody changes its settings
-    counts: Mapping[str, int]  # of the request's images and videos
-    fixes: frozenset[str]  # those that are on
-    is_short_way: bool  # whether SGLang would take its shorter way for images alone
-    stock_keeps_ids: bool
-    adds_special_tokens: bool
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=self.adds_special_tokens)
-
-
-class Prompt(NamedTuple):
-    text: str  # with one pad token for each item
-    ids: list[int] | None = None  # the same, if the client's own are to be kept
-    runs: list[int] | None = None  # the lengths of the runs of pads that the client has expanded
-    expanded_ids: list[int] | None = None
-    fixes: frozenset[str] = frozenset()  # that acted on it
-
-
-def parse(context: Context, sent: str | list[int]) -> Prompt | None:
-    """None for a prompt that is left to SGLang, which will refuse it or leave media out."""
-    ids = sent if isinstance(sent, list) else None
-    prompt = _without_tags(
-        context, Prompt(sent if isinstance(sent, str) else context.tokenizer.decode(sent)), ids
+    text: str
+    counts: Mapping[Kind, int]  # of its images and videos
+    ids: list[int] | None = None  # the same as ids, if the client's own are to be kept
+    sent_runs: list[int] | None = (
+        None  # the length of each run of pad tokens, if the client has expanded them
     )
-    if prompt and (short := collapsed(context.family, context.counts, prompt.text)):
-        prompt = _from_expanded(context, prompt, short, ids)
-    elif prompt and ids:
-        prompt = _with_own_ids(context, prompt, ids)
-    return prompt if prompt and _is_sound(context, prompt) else None
+    sent_expanded_ids: list[int] | None = None  # such a client's own ids, if they are to be kept
+    has_bare_pads: bool = False  # whether a pad token lacks the start token by which SGLang finds an item
+    fixes: frozenset[str] = frozenset()  # the fixes that have acted on it
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.sent_runs is not None
 
 
-def collapsed(family: Family, counts: Mapping[str, int], text: str) -> str | None:
-    """With one pad token for each item, if the client has expanded them as transformers does."""
-    if all(text.count(family.pad(kind)) <= count for kind, count in counts.items()):
+class ExpandedPrompt(NamedTuple):
+    ids: np.ndarray
+    spans: list[Spans]  # for each item, in the prompt's order
+    fixes: frozenset[str]
+
+
+def length_of(ctx: RequestContext) -> int:
+    """Returns about how many characters the prompt has."""
+    return len(ctx.prompt) if isinstance(ctx.prompt, str) else len(ctx.prompt) * _CHARACTERS_A_TOKEN
+
+
+# Parsing
+
+
+def parse(ctx: RequestContext) -> ParsedPrompt | None:
+    """Returns None for a prompt that is left to SGLang, which will refuse it or leave media out."""
+    if isinstance(ctx.prompt, str):
+        text, sent_ids = ctx.prompt, None
+    else:
+        text, sent_ids = ctx.state.tokenizer.decode(ctx.prompt), ctx.prompt
+    parsed = _resolve_image_tags(ctx, ParsedPrompt(text, ctx.counts), sent_ids)
+    if parsed is None:
         return None
-    short = _TIMED_FRAMES.sub(family.pad("video"), _runs_of_pads(family).sub(r"\1", text))
-    return short if all(short.count(family.pad(kind)) == count for kind, count in counts.items()) else None
-
-
-def _runs_of_pads(family: Family) -> re.Pattern[str]:
-    return re.compile(rf"({re.escape(family.pad('image'))}|{re.escape(family.pad('video'))})\1*+")
-
-
-def _without_tags(context: Context, prompt: Prompt, ids: list[int] | None) -> Prompt | None:
-    if not context.family.takes_the_image_tag or _TAG not in prompt.text or (ids and context.is_short_way):
-        return prompt
-    marks, is_on = _marked_images(context.family, prompt.text), "image_tag" in context.fixes
-    if marks == context.counts["image"]:
-        return prompt._replace(fixes=frozenset({"image_tag"})) if is_on else None
-    if ids or not (is_on or context.is_short_way):
+    if short_text := collapsed(ctx.family, parsed.counts, parsed.text):
+        parsed = _from_expanded(ctx, parsed, short_text, sent_ids)
+    elif sent_ids:
+        parsed = _with_sent_ids(ctx, parsed, sent_ids)
+    if parsed is None or not _has_one_placeholder_each(ctx, parsed):
         return None
-    text = prompt.text.replace(_TAG, context.family.placeholder("image"))
-    # Stock's general way counts the tag as a placeholder, and then leaves the image out.
-    return Prompt(text, fixes=frozenset(() if context.is_short_way else {"image_tag"}))
+    return replace(parsed, has_bare_pads=_has_bare_pads(ctx, parsed))
 
 
-def _marked_images(family: Family, text: str) -> int:
-    return _runs_of_pads(family).sub(r"\1", text).count(family.placeholder("image"))
-
-
-def _from_expanded(context: Context, prompt: Prompt, short: str, ids: list[int] | None) -> Prompt | None:
-    if context.is_short_way and not ids:
-        return prompt._replace(text=short)  # as stock does, which checks no count
-    if "expanded_ids" not in context.fixes:
+def collapsed(family: ModelFamily, counts: Mapping[Kind, int], text: str) -> str | None:
+    """Returns the text with one pad token for each item, or None unless the client has expanded them."""
+    if all(text.count(family.pad_token(kind)) <= number for kind, number in counts.items()):
         return None
-    runs = [len(run[0]) // len(run[1]) for run in _runs_of_pads(context.family).finditer(prompt.text)]
-    own = ids if context.stock_keeps_ids or "own_ids" in context.fixes else None
-    return Prompt(short, None, runs, own, prompt.fixes | {"expanded_ids"})
+    short_text = _TIMED_FRAMES.sub(family.pad_token("video"), _runs_of_pads(family).sub(r"\1", text))
+    if all(short_text.count(family.pad_token(kind)) == number for kind, number in counts.items()):
+        return short_text
+    return None
 
 
-def _with_own_ids(context: Context, prompt: Prompt, ids: list[int]) -> Prompt | None:
-    """Stock decodes them and tokenises the text again, which does not always give the same ids."""
-    if context.stock_keeps_ids:
-        return prompt._replace(ids=ids)
-    again = context.encode(prompt.text)
-    if again == ids:
-        return prompt._replace(ids=ids)
-    if "own_ids" in context.fixes:
-        return prompt._replace(ids=ids, fixes=prompt.fixes | {"own_ids"})
-    return prompt._replace(ids=again) if context.counts["video"] else None
+def _runs_of_pads(family: ModelFamily) -> re.Pattern[str]:
+    return re.compile(rf"({re.escape(family.pad_token('image'))}|{re.escape(family.pad_token('video'))})\1*+")
 
 
-def _is_sound(context: Context, prompt: Prompt) -> bool:
-    family, text = context.family, prompt.text
-    for kind, count in context.counts.items():
-        pad = family.pad(kind)
-        needs_marks = kind in family.needs_marks and not (context.is_short_way and prompt.ids)
-        if text.count(family.placeholder(kind) if needs_marks else pad) != count:
+def _resolve_image_tags(
+    ctx: RequestContext, parsed: ParsedPrompt, sent_ids: list[int] | None
+) -> ParsedPrompt | None:
+    """Returns the prompt with `<image>` as text or as a placeholder, or None to leave it to SGLang."""
+    family = ctx.family
+    if (
+        not family.stock_takes_image_tag
+        or _IMAGE_TAG not in parsed.text
+        or (sent_ids and ctx.is_artifact_path)
+    ):
+        return parsed
+    has_fix = "image_tag" in ctx.switches
+    placeholders = _runs_of_pads(family).sub(r"\1", parsed.text).count(family.placeholder("image"))
+    if placeholders == parsed.counts["image"]:  # no image needs the tag, so it is the user's text
+        return replace(parsed, fixes=frozenset({"image_tag"})) if has_fix else None
+    if sent_ids or not (has_fix or ctx.is_artifact_path):
+        return None
+    parsed = replace(parsed, text=parsed.text.replace(_IMAGE_TAG, family.placeholder("image")))
+    if ctx.is_artifact_path:
+        return parsed
+    # Stock's general path counts the tag as a placeholder, and then leaves the image out.
+    return replace(parsed, fixes=frozenset({"image_tag"}))
+
+
+def _from_expanded(
+    ctx: RequestContext, parsed: ParsedPrompt, short_text: str, sent_ids: list[int] | None
+) -> ParsedPrompt | None:
+    if ctx.is_artifact_path and not sent_ids:
+        return replace(parsed, text=short_text)  # stock does this too, and checks no length
+    if "expanded_ids" not in ctx.switches:
+        return None
+    runs = [len(run[0]) // len(run[1]) for run in _runs_of_pads(ctx.family).finditer(parsed.text)]
+    keeps_ids = _stock_keeps_ids(ctx) or "own_ids" in ctx.switches
+    return replace(
+        parsed,
+        text=short_text,
+        sent_runs=runs,
+        sent_expanded_ids=sent_ids if keeps_ids else None,
+        fixes=parsed.fixes | {"expanded_ids"},
+    )
+
+
+def _with_sent_ids(ctx: RequestContext, parsed: ParsedPrompt, sent_ids: list[int]) -> ParsedPrompt | None:
+    """Returns the prompt with the ids to use.
+
+    Stock mostly decodes a client's ids and tokenises them again.
+    """
+    if _stock_keeps_ids(ctx):
+        return replace(parsed, ids=sent_ids)
+    stocks_ids = _encode(ctx, parsed.text)
+    if stocks_ids == sent_ids:
+        return replace(parsed, ids=sent_ids)
+    if "own_ids" in ctx.switches:
+        return replace(parsed, ids=sent_ids, fixes=parsed.fixes | {"own_ids"})
+    return replace(parsed, ids=stocks_ids) if parsed.counts["video"] else None
+
+
+def _stock_keeps_ids(ctx: RequestContext) -> bool:
+    if ctx.is_artifact_path:
+        return True
+    # On its general path stock counts an image's tokens without the server's settings.
+    if (
+        ctx.media["video"]
+        or ctx.sglang_processor.image_config
+        or not ctx.family.stock_keeps_ids_beside_images
+    ):
+        return False
+    flag = getattr(upstream.load(upstream.Environment).envs, "SGLANG_MM_AVOID_RETOKENIZE", None)
+    return flag is not None and flag.get()
+
+
+def _has_one_placeholder_each(ctx: RequestContext, parsed: ParsedPrompt) -> bool:
+    family = ctx.family
+    text = parsed.text
+    for kind, number in parsed.counts.items():
+        pad = family.pad_token(kind)
+        needs_marks = kind in family.kinds_that_need_marks and not (ctx.is_artifact_path and parsed.ids)
+        if text.count(family.placeholder(kind) if needs_marks else pad) != number:
             return False
-        pads = prompt.ids.count(family.pad_id(kind)) if prompt.ids else text.count(pad)
-        if count and (pads != count or text.count(pad) != count or pad * 2 in text):
-            return False
-    return family.has_sound_marks(text, context.counts)
-
-
-def has_bare_pads(context: Context, prompt: Prompt) -> bool:
-    """Whether a pad token lacks its start token, by which SGLang counts the items that get positions."""
-    family, ids = context.family, prompt.expanded_ids or prompt.ids
-    for kind, count in context.counts.items():
-        if not count or (kind == "video" and family.states_times):  # whose stamps bring their own
+        if number == 0:
             continue
-        start = family.record.marks[kind][0]
+        if text.count(pad) != number or pad + pad in text:
+            return False
+        if parsed.ids and parsed.ids.count(family.pad_id(kind)) != number:
+            return False
+    return family.has_sound_marks(text, parsed.counts)
+
+
+def _has_bare_pads(ctx: RequestContext, parsed: ParsedPrompt) -> bool:
+    family = ctx.family
+    ids = parsed.sent_expanded_ids or parsed.ids
+    for kind, number in parsed.counts.items():
+        if number == 0 or (kind == "video" and family.states_times):  # each timed frame gets its own marks
+            continue
+        start_token, _ = family.record.marks[kind]
         if ids:
-            pair = context.tokenizer.convert_tokens_to_ids(start), family.pad_id(kind)
-            marked = countOf(pairwise(ids), pair)
+            start_id = ctx.state.tokenizer.convert_tokens_to_ids(start_token)
+            marked = countOf(pairwise(ids), (start_id, family.pad_id(kind)))
         else:
-            marked = prompt.text.count(start + family.pad(kind))
-        if marked != count:
+            marked = parsed.text.count(start_token + family.pad_token(kind))
+        if marked != number:
             return True
     return False
 
 
-def with_pages(context: Context, prompt: Prompt, pages: Sequence[int]) -> Prompt:
-    """With a placeholder for each page. `pages` has their number for each of the request's images."""
-    family = context.family
-    start, end = family.record.marks["image"]
-    if prompt.runs is not None:
-        raise ValueError(
-            f"An image is a TIFF with {max(pages)} pages, and the prompt's expanded pad tokens leave no room "
-            "for them. Send one pad token for the file, or each page as an image of its own."
-        )
-    pad, counts = family.pad("image"), iter(pages)
-    text = re.sub(re.escape(pad), lambda _: (end + start).join([pad] * next(counts)), prompt.text)
-    if not prompt.ids:
-        return prompt._replace(text=text)
-    pad_id, counts, ids = family.pad_id("image"), iter(pages), []
-    further = [*context.tokenizer.convert_tokens_to_ids([end, start]), pad_id]
-    for token in prompt.ids:
-        ids.append(token)
-        if token == pad_id:
-            ids += further * (next(counts) - 1)
-    return prompt._replace(text=text, ids=ids)
+def with_pages(ctx: RequestContext, parsed: ParsedPrompt, requests: Sequence[MediaRequest]) -> ParsedPrompt:
+    """Returns the prompt with a placeholder for each page of a TIFF. A file's pages share its `index`."""
+    pages = list(Counter(request.index for request in requests if request.kind == "image").values())
+    start_token, end_token = ctx.family.record.marks["image"]
+    pad = ctx.family.pad_token("image")
+    first, *after_each_pad = parsed.text.split(pad)
+    text = first
+    for number, following in zip(pages, after_each_pad):
+        text += pad + (end_token + start_token + pad) * (number - 1) + following
+
+    ids = None
+    if parsed.ids:
+        pad_id = ctx.family.pad_id("image")
+        further_page = [*ctx.state.tokenizer.convert_tokens_to_ids([end_token, start_token]), pad_id]
+        remaining = iter(pages)
+        ids = []
+        for token in parsed.ids:
+            ids.append(token)
+            if token == pad_id:
+                ids += further_page * (next(remaining) - 1)
+    return replace(parsed, text=text, ids=ids, counts={**parsed.counts, "image": sum(pages)})
 
 
-def short_ids(context: Context, prompt: Prompt) -> list[int] | None:
-    """With one pad token for each item. None where a video's first stamp may join the text before it."""
-    family, videos = context.family, context.counts["video"]
-    has_bare_videos = family.states_times and prompt.text.count(family.placeholder("video")) != videos
-    return prompt.ids or (None if has_bare_videos else context.encode(prompt.text))
+def item_order(ctx: RequestContext, parsed: ParsedPrompt) -> list[int]:
+    """Returns the index of each placeholder's item, where the images count first and then the videos."""
+    indices = {"image": count(), "video": count(parsed.counts["image"])}
+    by_pad = {ctx.family.pad_token(kind): indices[kind] for kind, number in parsed.counts.items() if number}
+    pads = re.findall("|".join(map(re.escape, by_pad)), parsed.text)
+    return [next(by_pad[pad]) for pad in pads]
 
 
-def order_of(context: Context, prompt: Prompt) -> list[int]:
-    """The place of each placeholder's item, among the images and then the videos."""
-    kinds = {context.family.pad(kind): kind for kind, count in context.counts.items() if count}
-    places = {
-        "image": iter(range(context.counts["image"])),
-        "video": iter(range(context.counts["image"], 1 << 62)),
-    }
-    return [next(places[kinds[pad]]) for pad in re.findall("|".join(map(re.escape, kinds)), prompt.text)]
+# Tokenising and expanding
 
 
-def filled(
-    context: Context, prompt: Prompt, short: list[int] | None, parts: Sequence[Part]
-) -> tuple[np.ndarray, list[Spans], frozenset[str]]:
-    """The ids, the spans of each of `parts`, and the fixes that acted. These are in the prompt's order.
+def tokenize(ctx: RequestContext, parsed: ParsedPrompt) -> list[int] | None:
+    """Returns the ids with one pad token for each item.
 
-    A tokenizer cuts a text at its special tokens first, so a run of pads need not be tokenised.
+    Returns None if a video lacks its marks: the text of its first time may then join the text before it.
     """
-    family, merge = context.family, context.family.whole.image_processor.merge_size
-    steps = [part.grid[0] if part.kind == "video" and family.states_times else 1 for part in parts]
-    runs = [part.rows // merge**2 // count for part, count in zip(parts, steps) for _ in range(count)]
-    pads = list({family.pad_id(family.frames_are if part.kind == "video" else "image") for part in parts})
-    ids = np.array(_with_stamps(context, prompt, short, parts), np.int64)
-    is_pad, repeats = np.isin(ids, pads), np.ones_like(ids)
+    if parsed.ids:
+        return parsed.ids
+    if (
+        ctx.family.states_times
+        and parsed.text.count(ctx.family.placeholder("video")) != parsed.counts["video"]
+    ):
+        return None
+    return _encode(ctx, parsed.text)
+
+
+def _encode(ctx: RequestContext, text: str) -> list[int]:
+    tokenizer = ctx.state.tokenizer
+    adds_special_tokens = getattr(ctx.request, "embedding_add_special_tokens", None)
+    if adds_special_tokens is None:
+        bos = tokenizer.bos_token
+        has_bos = bos and isinstance(ctx.prompt, str) and ctx.prompt.startswith(bos)
+        adds_special_tokens = not (has_bos and ctx.sglang_processor._tokenizer_auto_adds_specials)
+    return tokenizer.encode(text, add_special_tokens=adds_special_tokens)
+
+
+def length_to_expand(ctx: RequestContext, short_ids: list[int] | None, items: Sequence[ItemMetadata]) -> int:
+    """Returns about how many characters `expand` must still tokenise."""
+    length = length_of(ctx) if short_ids is None else 0
+    if ctx.family.states_times:
+        length += _CHARACTERS_A_FRAME * sum(len(item.timestamps) for item in items)
+    return length
+
+
+def expand(
+    ctx: RequestContext, parsed: ParsedPrompt, short_ids: list[int] | None, items: Sequence[ItemMetadata]
+) -> ExpandedPrompt:
+    """Returns the final ids and each item's spans. `items` are in the prompt's order.
+
+    A tokenizer cuts a text at its special tokens first, so a run of pad tokens need not be tokenised.
+    """
+    family = ctx.family
+    patches_a_token = family.hf_processor.image_processor.merge_size**2
+    # An item is one run of pad tokens, but a video whose times are stated has a run for each time step.
+    runs_per_item = [item.grid[0] if _states_times(family, item) else 1 for item in items]
+    runs = []
+    for item, number in zip(items, runs_per_item):
+        runs += [item.num_patches // patches_a_token // number] * number
+    pad_ids = list({family.pad_id(family.frames_kind if item.kind == "video" else "image") for item in items})
+
+    ids = np.array(_with_times(ctx, parsed, short_ids, items), np.int64)
+    is_pad = np.isin(ids, pad_ids)
     if is_pad.sum() != len(runs):
         raise ValueError(
             f"The prompt has {is_pad.sum()} media placeholders in its tokens, and needs {len(runs)}."
         )
     if not all(runs):
         raise ValueError("An image or a video is so thin that nothing of it is left after resizing.")
+    repeats = np.ones_like(ids)
     repeats[is_pad] = runs
-    ids, fixes = _as_the_client_expanded(context, prompt, ids.repeat(repeats), runs)
-    firsts = np.flatnonzero(np.isin(ids, pads))[np.cumsum([0, *runs[:-1]])]
-    spans = iter((int(first), int(first) + run - 1) for first, run in zip(firsts, runs))
-    return ids, [[next(spans) for _ in range(count)] for count in steps], fixes
+    ids = ids.repeat(repeats)
+
+    _check_sent_runs(parsed, runs)
+    fixes = parsed.fixes
+    if parsed.sent_expanded_ids is not None and ids.tolist() != parsed.sent_expanded_ids:
+        ids = np.array(parsed.sent_expanded_ids, np.int64)
+        if not _stock_keeps_ids(ctx):
+            fixes |= {"own_ids"}
+
+    pad_positions = np.flatnonzero(np.isin(ids, pad_ids))
+    starts = pad_positions[np.cumsum([0, *runs[:-1]])].tolist()
+    spans = iter((start, start + run - 1) for start, run in zip(starts, runs))
+    return ExpandedPrompt(ids, [[next(spans) for _ in range(number)] for number in runs_per_item], fixes)
 
 
-def _with_stamps(
-    context: Context, prompt: Prompt, short: list[int] | None, parts: Sequence[Part]
+def _states_times(family: ModelFamily, item: ItemMetadata) -> bool:
+    return item.kind == "video" and family.states_times
+
+
+def _with_times(
+    ctx: RequestContext, parsed: ParsedPrompt, short_ids: list[int] | None, items: Sequence[ItemMetadata]
 ) -> list[int]:
-    """With one pad token for each image, and for each time step of a video whose times are stated."""
-    family = context.family
-    texts = iter([_stamps(family, part) for part in parts if part.kind == "video" and family.states_times])
-    if short is None:
-        return context.encode(re.sub(re.escape(family.pad("video")), lambda _: next(texts), prompt.text))
-    if not (family.states_times and context.counts["video"]):
-        return short
+    """Returns the ids with one pad token for each run, and with the text that states the frames' times."""
+    family = ctx.family
+    texts = [_timed_frames(family, item) for item in items if _states_times(family, item)]
+    remaining = iter(texts)
+    if short_ids is None:
+        return _encode(
+            ctx, re.sub(re.escape(family.pad_token("video")), lambda _: next(remaining), parsed.text)
+        )
+    if not texts:
+        return short_ids
+    video_pad_id = family.pad_id("video")
     ids: list[int] = []
-    for is_pad, tokens in groupby(short, family.pad_id("video").__eq__):
-        ids += context.tokenizer.encode(next(texts), add_special_tokens=False) if is_pad else tokens
-    return ids
+    start = 0
+    for text in texts:
+        position = short_ids.index(video_pad_id, start)
+        ids += short_ids[start:position]
+        ids += ctx.state.tokenizer.encode(text, add_special_tokens=False)
+        start = position + 1
+    return ids + short_ids[start:]
 
 
-def _stamps(family: Family, part: Part) -> str:
-    """transformers' text for the video, with one token a frame. At a rate of one, numbers are seconds."""
-    merge = family.whole.video_processor.merge_size
-    metadata = VideoMetadata(len(part.seconds), fps=1.0, frames_indices=list(part.seconds))
-    inputs = {"video_grid_thw": np.array([[part.grid[0], merge, merge]]), "video_metadata": [metadata]}
-    return family.whole.replace_video_token(inputs, 0)
+def _timed_frames(family: ModelFamily, item: ItemMetadata) -> str:
+    """Returns transformers' text for the video, with one pad token for each time step."""
+    merge = family.hf_processor.video_processor.merge_size
+    # At one frame a second, a frame's index is its time.
+    metadata = VideoMetadata(len(item.timestamps), fps=1.0, frames_indices=list(item.timestamps))
+    inputs = {"video_grid_thw": np.array([[item.grid[0], merge, merge]]), "video_metadata": [metadata]}
+    return family.hf_processor.replace_video_token(inputs, 0)
 
 
-def _as_the_client_expanded(
-    context: Context, prompt: Prompt, ids: np.ndarray, runs: list[int]
-) -> tuple[np.ndarray, frozenset[str]]:
-    if prompt.runs is not None and prompt.runs != runs:
+def _check_sent_runs(parsed: ParsedPrompt, runs: list[int]) -> None:
+    if parsed.sent_runs is not None and parsed.sent_runs != runs:
         raise ValueError(
-            f"The prompt has {sum(prompt.runs)} media tokens in {len(prompt.runs)} run(s), "
+            f"The prompt has {sum(parsed.sent_runs)} media tokens in {len(parsed.sent_runs)} run(s), "
             f"where this server makes {sum(runs)} in {len(runs)}. "
             "Use the server's processor settings, or one pad token for each item."
         )
-    if prompt.expanded_ids is None or ids.tolist() == prompt.expanded_ids:
-        return ids, prompt.fixes
-    return np.array(prompt.expanded_ids, np.int64), prompt.fixes | (
-        set() if context.stock_keeps_ids else {"own_ids"}
-    )

@@ -1,56 +1,51 @@
-"""The patches that are in force for one request."""
+"""The patches that are in force for one request. `hooks/switching.py` collects them."""
 
-from collections.abc import Iterable, Mapping
-from typing import Self
-
-from sglang_vl_fastpath.patcher.applied import AppliedPatch
-from sglang_vl_fastpath.processor.fixes import FIX_PATCHES
-
-_OF_A_FAMILY = ("media", "checks", "video_stream", "pixels")  # each is named after its family's prefix
-_SHARED = (
-    "media_cache",
-    "byte_pixels",
-    "early_hash",
-    "grid_limit",
-    "chat_prefix",
-    "embedding_cache",
-    "png_decoder",
-)
-FIXES = frozenset(fix.name for fix in FIX_PATCHES)
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 
+class Switch(Protocol):
+    """What the processor tells a patch. The counts go to the log and the metrics."""
+
+    idle: str | None
+
+    def count_fast(self) -> None: ...
+    def count_attempt(self) -> None: ...
+    def count_fallback(self, reason: str | None = None) -> None: ...
+    def disable(self, reason: str, *, fatal: bool) -> None: ...
+
+
+@dataclass(frozen=True)
 class Switches:
-    """A family's patches go by their name without its prefix, such as `pixels`."""
+    """`"early_hash" in switches` says whether that patch is on.
 
-    def __init__(self, patches: Mapping[str, AppliedPatch]) -> None:
-        self.patches = patches
-        self.fixes = FIXES.intersection(patches)
+    A family's own patches go by their name without its prefix, so `qwen_pixels` is `pixels`.
+    """
 
-    @classmethod
-    def around(cls, processor: AppliedPatch | None) -> Self:
-        """Those that run in a family's `_processor` patch."""
-        if processor is None:
-            return cls({})
-        prefix = processor.record.name.partition("_")[0]
-        names = {name: f"{prefix}_{name}" for name in _OF_A_FAMILY} | {one: one for one in (*_SHARED, *FIXES)}
-        own = {short: name for short, name in names.items() if processor.is_needed_by(name)}
-        return cls({short: patch for short, name in own.items() if (patch := processor.sibling(name))})
-
-    def without(self, *names: str) -> Self:
-        return type(self)({name: patch for name, patch in self.patches.items() if name not in names})
+    patches: Mapping[str, Switch]
+    fixes: frozenset[str]  # the names of the fixes among them
+    setting: str  # the value of SGLANG_VL_FASTPATH that chose them
 
     def __contains__(self, name: str) -> bool:
         return name in self.patches
 
-    def runs(self, name: str) -> bool:
-        """Whether the patch is on, in which case this counts as its call."""
-        self.count([name])
+    def without(self, *names: str) -> Self:
+        patches = {name: patch for name, patch in self.patches.items() if name not in names}
+        return replace(self, patches=patches, fixes=self.fixes.difference(names))
+
+    def use(self, name: str) -> bool:
+        """Returns whether the patch is on, and if so counts a call of it."""
+        self.count_fast(name)
         return name in self
 
-    def count(self, names: Iterable[str]) -> None:
-        for name in filter(self.__contains__, names):
-            self.patches[name].ran()
+    def count_fast(self, *names: str) -> None:
+        """Counts a call for each of these patches that is on."""
+        for name in names:
+            if name in self:
+                self.patches[name].count_fast()
 
-    def step_aside(self, name: str, reason: str) -> None:
+    def count_fallback(self, name: str, reason: str | None = None) -> None:
+        """Counts a call that the patch, if it is on, leaves to stock's code."""
         if name in self:
-            self.patches[name].step_aside(reason)
+            self.patches[name].count_fallback(reason)

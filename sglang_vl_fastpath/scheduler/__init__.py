@@ -1,1 +1,6 @@
-"""Patches of the scheduler's process: encoding once, decode positions, padding and warm-up."""
+"""The patches of the scheduler's process.
+
+`records.py` lists them, and `upstream.py` says what they use of SGLang. `embedding/` has all that concerns
+the tower's output. Each other file is one patch: the positions of a decode step, the pad values in a prompt,
+the limit on positions, the warm-up, and the word that a scheduler is ready.
+"""

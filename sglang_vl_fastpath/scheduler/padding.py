@@ -13,6 +13,7 @@ _TOKEN_FIELDS = {"IMAGE": "im_token_id", "VIDEO": "video_token_id", "AUDIO": "au
 
 
 def pad_mm_tokens(site: Site, input_ids: array, mm_inputs: upstream.Inputs) -> array:
+    """Returns the prompt's ids with the pad values in place."""
     is_plain = isinstance(input_ids, array) and input_ids.typecode == "q"
     if not site.patch.takes(is_plain and _are_in_order(mm_inputs.mm_items, len(input_ids))):
         return site.original(input_ids, mm_inputs)
@@ -20,11 +21,15 @@ def pad_mm_tokens(site: Site, input_ids: array, mm_inputs: upstream.Inputs) -> a
 
 
 def stock_pads_alike() -> bool:
-    """The probe: spans that are shorter and longer than an item's pad values, and a kind without a token."""
+    """The patch's probe. Returns whether stock pads short spans, long spans and a kind without
+    a token alike.
+    """
     stock, kinds = load(upstream.Padding), load(upstream.Kinds).Modality
     spans = {"IMAGE": [(1, 2)], "VIDEO": [(4, 14), (16, 20)], "AUDIO": [(22, 27)]}
     make = load(upstream.Items).MultimodalDataItem
-    items = [make(modality=kinds[kind], offsets=some, hash=some[0][0]) for kind, some in spans.items()]
+    items = [
+        make(modality=kinds[kind], offsets=offsets, hash=offsets[0][0]) for kind, offsets in spans.items()
+    ]
     for item in items:
         item.set_pad_value()
     prompt = array("q", range(30)), stock.MultimodalInputs(mm_items=items, im_token_id=1, video_token_id=2)
@@ -45,10 +50,10 @@ def _padded(input_ids: array, mm_inputs: upstream.Inputs) -> array:
 
 
 def _are_in_order(items: list[upstream.Item], length: int) -> bool:
-    """Whether every item is SGLang's own and has spans, all inside the prompt and apart."""
+    """Returns whether every item is SGLang's own and has spans, all inside the prompt and apart."""
     kind = load(upstream.Items).MultimodalDataItem
     if not items or not all(
-        type(i) is kind and i.offsets and i.modality.name in _TOKEN_FIELDS for i in items
+        type(item) is kind and item.offsets and item.modality.name in _TOKEN_FIELDS for item in items
     ):
         return False
     end = 0

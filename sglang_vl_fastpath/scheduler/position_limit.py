@@ -1,6 +1,6 @@
-"""SGLang bounds a request's tokens, and not its positions, which run ahead of them after a long video.
+"""Ends an answer at the model's last position. SGLang bounds only a request's tokens.
 
-Only the scheduler knows a session's earlier turns, and the length that an answer gets by default.
+Positions run ahead of the tokens after a long video. Only the scheduler knows a session's earlier turns.
 """
 
 from sglang_vl_fastpath.patcher.sites import Site
@@ -10,6 +10,7 @@ _DRAFTS = 64  # speculative decoding looks past an answer's last token
 
 
 def limit(site: Site, self: upstream.Limiting, req: upstream.LimitedRequest) -> None:
+    """Lowers the request's `max_new_tokens` to the positions that are left, or aborts it if none are."""
     site.original(self, req)
     media = req.multimodal_inputs
     if media is None or media.mrope_position_delta is None:

@@ -1,3 +1,5 @@
+"""The scheduler's patches."""
+
 from functools import partial
 
 from sglang_vl_fastpath.common import cache_limits
@@ -15,7 +17,7 @@ from sglang_vl_fastpath.common.families import (
     only,
 )
 from sglang_vl_fastpath.common.naming import DETERMINISM, adapter, inside, protocols_of
-from sglang_vl_fastpath.patcher.records import Patch
+from sglang_vl_fastpath.patcher.records import Hook, Patch
 
 protocols = partial(protocols_of, "scheduler")
 
@@ -47,7 +49,7 @@ def _here(name: str) -> str:
 
 
 def _steps(family: TowerFamily) -> Patch:
-    """Changes nothing. It is applied if the tower is one that we know to keep its time steps apart."""
+    """Returns a patch that changes nothing, and applies if the tower is known to keep time steps apart."""
     spanning = {name: trait for name, trait in family.traits.items() if name == "attention_spans_video"}
     return Patch(
         f"{family.name}_steps",
@@ -56,12 +58,14 @@ def _steps(family: TowerFamily) -> Patch:
         why="A change to one family's tower must not cost the others their slices.",
         retire_when="frame_slices has gone",
         module=family.module,
-        relies_on=(
-            f"{family.module}:{family.tower_class}.forward",
-            f"{family.definer.module}:{family.definer.model_class}.get_video_feature",
+        hook=Hook(
+            relies_on=(
+                f"{family.module}:{family.tower_class}.forward",
+                f"{family.definer.module}:{family.definer.model_class}.get_video_feature",
+            ),
+            traits=spanning,
+            idle_with=dict.fromkeys(spanning, _SPANNING),
         ),
-        traits=spanning,
-        idle_with=dict.fromkeys(spanning, _SPANNING),
         is_internal=True,
     )
 
@@ -74,14 +78,14 @@ _PATCHES = (
         why="Each of SGLang's functions has one wrapper of ours, however many stages run in it.",
         retire_when="its stages have gone",
         module=_SCHEDULER,
-        wraps={
-            f"{_SCHEDULE}:_get_chunked_prefill_embedding": _here("embedding:chunk_rows"),
-            f"{_KV_CACHE}:release_kv_cache": _here("embedding:release"),
-            f"{_KV_CACHE}:Req.release_mm_inputs_on_abort": _here("embedding:release"),
-            f"{_SCHEDULER}:Scheduler.pause_generation": _here("embedding:pause"),
-        },
-        reads=protocols(
-            *(
+        hook=Hook(
+            wraps={
+                f"{_SCHEDULE}:_get_chunked_prefill_embedding": _here("embedding.prefill:chunk_rows"),
+                f"{_KV_CACHE}:release_kv_cache": _here("embedding.prefill:release"),
+                f"{_KV_CACHE}:Req.release_mm_inputs_on_abort": _here("embedding.prefill:release"),
+                f"{_SCHEDULER}:Scheduler.pause_generation": _here("embedding.prefill:pause"),
+            },
+            reads=protocols(
                 "Pausing",
                 "Schedule",
                 "KvCache",
@@ -91,31 +95,36 @@ _PATCHES = (
                 "Items",
                 "Kinds",
                 "Pruning",
-            ),
-            *(
                 "Lending",
                 "Context",
                 "Deployment",
-                *(f"Model@{f.module}:{f.model_class}" for f in TOWERS.values()),
+                *(f"Model@{family.module}:{family.model_class}" for family in TOWERS.values()),
             ),
+            probe=_here("embedding.prefill:stock_slices_by_range"),
         ),
-        probe=_here("embedding:stock_slices_by_range"),
         is_internal=True,
     ),
     Patch(
-        "forgetting",
+        "invalidation",
         "exact",
         ALL_MODELS,
         why="SGLang changes weights in place, so whatever was computed from them must be told.",
         retire_when="its users have gone",
         module=_SCHEDULER,
-        wraps={
-            **{f"{_UPDATER}.{route}": _here("forgetting:update") for route in _UPDATES},
-            **{f"{_SCHEDULER}:Scheduler.{route}": _here("forgetting:lora") for route in _LORA_ROUTES},
-            f"{_SCHEDULER}:Scheduler.flush_cache": _here("forgetting:flush"),
-            f"{_COMPONENTS}.flush_wrapper:SchedulerFlushWrapper.handle": _here("forgetting:flush_request"),
-        },
-        reads=protocols("Updating", "Emptying", "FlushRequests", "Schedule", "EmbeddingCache"),
+        hook=Hook(
+            wraps={
+                **{f"{_UPDATER}.{route}": _here("embedding.invalidation:update") for route in _UPDATES},
+                **{
+                    f"{_SCHEDULER}:Scheduler.{route}": _here("embedding.invalidation:lora")
+                    for route in _LORA_ROUTES
+                },
+                f"{_SCHEDULER}:Scheduler.flush_cache": _here("embedding.invalidation:flush"),
+                f"{_COMPONENTS}.flush_wrapper:SchedulerFlushWrapper.handle": _here(
+                    "embedding.invalidation:flush_request"
+                ),
+            },
+            reads=protocols("Updating", "Emptying", "FlushRequests", "Schedule", "EmbeddingCache"),
+        ),
         is_internal=True,
     ),
     Patch(
@@ -125,7 +134,7 @@ _PATCHES = (
         why="Stock's embedding cache keeps the old tower's output when weights change without a flush.",
         retire_when="stock empties that cache on every update",
         module=_SCHEDULER,
-        needs=("forgetting",),
+        needs=("invalidation",),
     ),
     Patch(
         "mixed_batches",
@@ -134,8 +143,10 @@ _PATCHES = (
         why="Stock's scheduler stops on a batch with both precomputed embeddings and pixels.",
         retire_when="stock decides for each item whether to encode it",
         module=_SCHEDULER,
-        wraps={f"{_SCHEDULE}:_get_precomputed_embedding": _here("known_rows:if_all_are_precomputed")},
-        reads=protocols("Schedule"),
+        hook=Hook(
+            wraps={f"{_SCHEDULE}:_get_precomputed_embedding": _here("embedding.known_rows:unless_mixed")},
+            reads=protocols("Schedule"),
+        ),
         needs=("embedding",),
     ),
     Patch(
@@ -145,8 +156,10 @@ _PATCHES = (
         why="The HTTP process must know that its schedulers can read what it sends.",
         retire_when="byte_pixels has gone",
         module=_ENGINE,
-        wraps={f"{_ENGINE}:_wait_for_scheduler_ready": _here("readiness:hear_ready")},
-        reads=protocols("Launching"),
+        hook=Hook(
+            wraps={f"{_ENGINE}:_wait_for_scheduler_ready": _here("readiness:hear_ready")},
+            reads=protocols("Launching"),
+        ),
         is_internal=True,
     ),
     Patch(
@@ -156,8 +169,10 @@ _PATCHES = (
         why="A request whose positions pass the model's last one stops the scheduler.",
         retire_when="stock bounds a request's positions as well as its tokens",
         module=_SCHEDULER,
-        wraps={f"{_SCHEDULER}:Scheduler.init_req_max_new_tokens": _here("position_limit:limit")},
-        reads=protocols("Limiting", "LimitedRequest", "Inputs"),
+        hook=Hook(
+            wraps={f"{_SCHEDULER}:Scheduler.init_req_max_new_tokens": _here("position_limit:limit")},
+            reads=protocols("Limiting", "LimitedRequest", "Inputs"),
+        ),
         roles=("scheduler", "encoder"),  # an encoder server has no scheduler, and still gets `video_time`
         is_internal=True,
     ),
@@ -168,9 +183,11 @@ _PATCHES = (
         why="Stock runs the tower again for every prefill chunk of an item that its embedding cache refuses.",
         retire_when="stock keeps an item's embedding until its request has passed it",
         module=_SCHEDULER,
-        reads=protocols("ScheduledRequest"),
+        hook=Hook(
+            reads=protocols("ScheduledRequest"),
+        ),
         needs=("embedding",),
-        also_needs=(("forgetting",),),
+        also_needs=(("invalidation",),),
     ),
     Patch(
         "embedding_cache",
@@ -179,9 +196,11 @@ _PATCHES = (
         why="Stock encodes an item again once the prefix cache and its small cache on the card lose it.",
         retire_when="stock reads the host tier of its embedding cache",
         module=_SCHEDULER,
-        reads=(*DETERMINISM, *protocols("Environment", "Flags")),
+        hook=Hook(
+            reads=(*DETERMINISM, *protocols("Environment", "Flags")),
+        ),
         needs=("media_cache",),
-        also_needs=(("embedding",), ("forgetting",), tuple(f"{f.prefix}_processor" for f in PROCESSORS)),
+        also_needs=(("embedding",), ("invalidation",), tuple(f"{f.prefix}_processor" for f in PROCESSORS)),
         roles=("scheduler",),
         why_off=partial(cache_limits.why_off, cache_limits.EMBEDDINGS),
     ),
@@ -193,7 +212,9 @@ _PATCHES = (
         why="Stock encodes a whole video in one call, whose memory grows with the clip.",
         retire_when="stock encodes only the frames of the chunk at hand",
         module=_SCHEDULER,
-        reads=(*DETERMINISM, *protocols("EmbeddingCache", "Environment", "Flags")),
+        hook=Hook(
+            reads=(*DETERMINISM, *protocols("EmbeddingCache", "Environment", "Flags")),
+        ),
         needs=("encode_once",),
         also_needs=(tuple(f"{name}_steps" for name in TOWERS),),
         uses=tuple(f"{name}_steps" for name in TOWERS),
@@ -205,11 +226,15 @@ _PATCHES = (
         why="Stock hashes, sends and uploads floats, which are up to eight times the size of the pixels.",
         retire_when="stock sends 8-bit patches, and normalises them on the device",
         module=_SCHEDULER,
-        wraps={
-            f"{_SCHEDULER}:Scheduler.get_init_info": _here("readiness:say_ready"),
-            f"{_SCHEDULE}:MultimodalDataItem.set_pad_value": _here("byte_input:identify"),
-        },
-        reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "Starting", "IpcProxy")),
+        hook=Hook(
+            wraps={
+                f"{_SCHEDULER}:Scheduler.get_init_info": _here("readiness:say_ready"),
+                f"{_SCHEDULE}:MultimodalDataItem.set_pad_value": _here(
+                    "embedding.byte_input:hash_with_the_table"
+                ),
+            },
+            reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "Starting", "IpcProxy")),
+        ),
         needs=_PIXELS,
         also_needs=(tuple(f"{f.prefix}_processor" for f in PROCESSORS), ("embedding",), ("launch",)),
         uses=(*_PIXELS, "embedding", "qwen3_gathering"),
@@ -222,8 +247,10 @@ _PATCHES = (
         why="Qwen3-VL gathers its pixels itself, so a rank need expand only those that it encodes.",
         retire_when="byte_pixels has gone",
         module=_SCHEDULER,
-        replaces={_QWEN3_GATHERING[-1]: _here("byte_input:gather")},
-        takes_over=_QWEN3_GATHERING[:-1],  # nobody else's hook may be given bytes
+        hook=Hook(
+            replaces={_QWEN3_GATHERING[-1]: _here("embedding.byte_input:gather")},
+            takes_over=_QWEN3_GATHERING[:-1],  # nobody else's hook may be given bytes
+        ),
         needs=("byte_pixels",),
         is_internal=True,
     ),
@@ -234,12 +261,14 @@ _PATCHES = (
         why="Each decode step indexes a tensor for each request, and launches for each without media.",
         retire_when="stock keeps a batch's position offsets in one tensor",
         module=_BATCH,
-        replaces={
-            f"{_BATCH}:ForwardBatch._compute_mrope_positions_decode": _here("decode:positions"),
-            f"{_BATCH}:ForwardBatch.compute_spec_mrope_positions": _here("decode:speculative"),
-        },
-        takes_over=inside(_BATCH, "compute_spec_mrope_positions", "spec_mrope_token_deltas"),
-        reads=DETERMINISM,
+        hook=Hook(
+            replaces={
+                f"{_BATCH}:ForwardBatch._compute_mrope_positions_decode": _here("decode:positions"),
+                f"{_BATCH}:ForwardBatch.compute_spec_mrope_positions": _here("decode:speculative"),
+            },
+            takes_over=inside(_BATCH, "compute_spec_mrope_positions", "spec_mrope_token_deltas"),
+            reads=DETERMINISM,
+        ),
     ),
     Patch(
         "pad_tokens",
@@ -248,10 +277,15 @@ _PATCHES = (
         why="Stock builds a Python list and then a tensor for each span of placeholders.",
         retire_when="stock writes the pad values without a Python list",
         module=_SCHEDULER,
-        wraps={f"{_PADDING}:pad_mm_tokens": _here("padding:pad_mm_tokens")},
-        bypasses=(f"{_PADDING}:_mm_placeholder_token_id", f"{_SCHEDULE}:MultimodalDataItem.padding_sequence"),
-        reads=protocols("Padding", "PaddedItem", "Items", "Kinds"),
-        probe=_here("padding:stock_pads_alike"),
+        hook=Hook(
+            wraps={f"{_PADDING}:pad_mm_tokens": _here("padding:pad_mm_tokens")},
+            bypasses=(
+                f"{_PADDING}:_mm_placeholder_token_id",
+                f"{_SCHEDULE}:MultimodalDataItem.padding_sequence",
+            ),
+            reads=protocols("Padding", "PaddedItem", "Items", "Kinds"),
+            probe=_here("padding:stock_pads_alike"),
+        ),
     ),
     Patch(
         "warm_up",
@@ -263,8 +297,10 @@ _PATCHES = (
         why="Stock's warm-up image has an unusual size, so the first real image waits for a compiler.",
         retire_when="stock warms the tower up with a size that equals none of its own",
         module=_ROTARY,
-        wraps={f"{_ROTARY}:apply_rotary_pos_emb_native": _here("warm_up:rotary")},
-        reads=protocols("Rotary"),
+        hook=Hook(
+            wraps={f"{_ROTARY}:apply_rotary_pos_emb_native": _here("warm_up:rotary")},
+            reads=protocols("Rotary"),
+        ),
         roles=("scheduler", "encoder"),
     ),
 )

@@ -8,19 +8,19 @@ import torch
 
 from sglang_vl_fastpath.patcher.sites import Site
 
-_ROWS = 4 * 1031  # of a usual image, since the compiler tunes for it, and no tower's width
+_ROWS = 4 * 1031  # about a usual image's, since the compiler tunes for it. No tower has this width
 _warm: set[tuple[torch.dtype, torch.device]] = set()
 
 
 def rotary(site: Site, *args: torch.Tensor, **kwargs: object) -> object:
-    if (
-        not torch.compiler.is_compiling()
-        and len(args) == 4
-        and (key := (args[0].dtype, args[0].device)) not in _warm
-    ):
+    """Returns stock's result. Before the first call, it compiles the function for a usual number of rows."""
+    if torch.compiler.is_compiling() or len(args) != 4:
+        return site.original(*args, **kwargs)
+    key = (args[0].dtype, args[0].device)
+    if key not in _warm:
         _warm.add(key)
         if _rows_equal_another_size(args):
-            site.patch.ran()
+            site.patch.count_fast()
             site.original(*map(_longer, args), **kwargs)
     return site.original(*args, **kwargs)
 
@@ -32,7 +32,9 @@ def _rows_equal_another_size(tensors: tuple[torch.Tensor, ...]) -> bool:
 
 
 def _longer(tensor: torch.Tensor) -> torch.Tensor:
-    """Zeros with more rows, and the same strides and offset, on which the compiled code also depends."""
+    """Returns zeros with more rows and the same strides and offset, on which the compiled code
+    depends too.
+    """
     shape, offset = (_ROWS, *tensor.shape[1:]), tensor.storage_offset()
     extent = offset + sum(size * step for size, step in zip(shape, tensor.stride()))
     return tensor.new_zeros(extent).as_strided(shape, tensor.stride(), offset).detach()

@@ -42,7 +42,7 @@ def setting(value: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    from sglang_vl_fastpath.patcher.log import logger
+    from sglang_vl_fastpath.telemetry.log import logger
 
     level = logger.level
     logger.setLevel("WARNING")

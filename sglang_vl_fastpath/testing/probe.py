@@ -28,7 +28,7 @@ def activate() -> None:
 def _watch_fixes(module: Any) -> None:
     """The package's own log names a fix only the first time."""
 
-    @wrapt.patch_function_wrapper(module, "AppliedPatch.ran")
+    @wrapt.patch_function_wrapper(module, "AppliedPatch.count_fast")
     def _(ran: Any, patch: Any, _args: Any, _kwargs: Any) -> None:
         if patch.record.kind == "fix":
             os.write(sys.stderr.fileno(), f"{FIX_MARK.format(patch.record.name)}\n".encode())

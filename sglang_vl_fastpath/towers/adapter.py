@@ -15,7 +15,7 @@ def built(site: Site, tower: upstream.Tower, *args: object, **kwargs: object) ->
     result = site.original(tower, *args, **kwargs)
     if type(tower) is site.owner and len(tower.blocks):
         if reason := coverage.bypassed_by_settings(tower):
-            site.patch.warn(reason)
+            site.patch.disable(reason, fatal=True)
         kind = flow_class(site.patch.record.name)
         kernels.build(kind, tower, kernels.helpers_of(kind, site.patch))
         kept_on(tower).plan = None
@@ -30,13 +30,16 @@ def forward(site: Site, tower: upstream.Tower, x: torch.Tensor, grid_thw: object
     elif (plan := plan_for(tower, site.patch)).flow is None:
         reason = plan.reason
     elif not (reason := plan.flow.uncovered_input(x, grid := plan.flow.rows(grid_thw))):
-        site.patch.ran()
+        site.patch.count_fast()
         for patch, outcome in plan.outcomes.items():
-            patch.step_aside(outcome) if outcome else patch.ran()
+            if outcome:
+                patch.count_fallback(outcome)
+            else:
+                patch.count_fast()
         graph_patch = plan.conditions.helpers.graph
         replayed = _replay(plan, graph_patch, x, grid) if graph_patch else None
         return plan.flow.run(x, grid) if replayed is None else replayed
-    site.patch.step_aside(str(reason))
+    site.patch.count_fallback(str(reason))
     return site.original(tower, x, grid_thw)
 
 
@@ -45,14 +48,14 @@ def _replay(
 ) -> torch.Tensor | None:
     graphs = plan.graphs
     if graphs is None:
-        patch.step_aside(str(plan.why_eager))
+        patch.count_fallback(str(plan.why_eager))
     elif torch.cuda.is_current_stream_capturing():
-        patch.step_aside("someone else is capturing a graph")
+        patch.count_fallback("someone else is capturing a graph")
     elif x.shape[1] != graphs.pixel_width:
-        patch.step_aside("the pixels do not match the tower")
+        patch.count_fallback("the pixels do not match the tower")
     elif (result := graphs.run(x, grid)) is None:
-        patch.step_aside("the call has more patches or frames than the largest graph")
+        patch.count_fallback("the call has more patches or frames than the largest graph")
     else:
-        patch.ran()
+        patch.count_fast()
         return result
     return None

@@ -7,5 +7,5 @@ from sglang_vl_fastpath.patcher.sites import Site
 
 
 def cu_seqlens(site: Site, grid_thw: torch.Tensor) -> torch.Tensor:
-    site.patch.ran()
+    site.patch.count_fast()
     return ops.compute_cu_seqlens_from_grid_numpy(grid_thw)

@@ -14,7 +14,7 @@ def small_angles(site: Site, tower: upstream.Tower, *args: object, **kwargs: obj
     angles = site.original(tower, *args, **kwargs)
     if tower.dtype == torch.float32:
         return angles
-    site.patch.ran()
+    site.patch.count_fast()
     return (angles + math.pi).remainder(math.tau) - math.pi
 
 
@@ -22,5 +22,5 @@ def aligned_corners(site: Site, tower: upstream.Qwen3GraphTower, dim_size: int) 
     """Where each row or column lies in the position table. Only ViT graph mode asks this."""
     if tower.align_corners:
         return site.original(tower, dim_size)
-    site.patch.ran()
+    site.patch.count_fast()
     return np.linspace(0, tower.num_grid_per_side - 1, dim_size, dtype=np.float32)

@@ -12,8 +12,8 @@ from sglang_vl_fastpath.layers.graph_check import GraphCheck
 from sglang_vl_fastpath.ops.buckets import buckets_for
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
-from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.sites import Site
+from sglang_vl_fastpath.telemetry.log import logger
 from sglang_vl_fastpath.towers import coverage, upstream
 from sglang_vl_fastpath.towers.flow import PatchedFlow
 from sglang_vl_fastpath.towers.plan import Captured, kept_on, plan_for
@@ -24,7 +24,7 @@ def after_loading(site: Site, model: Any, *args: object, **kwargs: object) -> No
     tower = getattr(model, "visual", None)
     if tower is not None:
         if reason := _why_no_media(model):
-            site.patch.stand_by(reason)
+            site.patch.disable(reason, fatal=False)
         else:
             capture(site.patch, tower, graphs.SIZES)
 
@@ -37,7 +37,7 @@ def capture(patch: AppliedPatch, tower: upstream.Tower, sizes: Sequence[int]) ->
     is_ours = name in TOWERS and type(tower).__name__ == TOWERS[name].tower_class
     layout = is_ours and patch.sibling(f"{name}_layout")
     if not layout:
-        patch.stand_by(f"no layout patch serves {type(tower).__name__}")
+        patch.disable(f"no layout patch serves {type(tower).__name__}", fatal=False)
         return
     kept = kept_on(tower)
     kept.captured = kept.plan = None
@@ -47,11 +47,11 @@ def capture(patch: AppliedPatch, tower: upstream.Tower, sizes: Sequence[int]) ->
         return
     if plan.flow is None or coverage.why_not_a_graph(plan.flow):
         kept.why_no_graphs = str(coverage.why_not_a_graph(plan.flow) if plan.flow else plan.reason)
-        patch.stand_by(kept.why_no_graphs)
+        patch.disable(kept.why_no_graphs, fatal=False)
     elif isinstance(made := _checked_graphs(plan.flow, sizes), str):
         torch.cuda.empty_cache()
         kept.why_no_graphs = made
-        patch.warn(made)
+        patch.disable(made, fatal=True)
     else:
         kept.captured = Captured(made, plan.structure.modules, plan.structure.methods, plan.weights)
         plan_for(tower, layout)  # now, and not in the first request

@@ -74,7 +74,7 @@ class TowerPlan:
         if old and not (old.modules == self.structure.modules and old.weights.are_in_place()):
             kept.captured = None  # for good, since no request may wait for a capture
             kept.why_no_graphs = "the tower's weights have moved since its graphs were captured"
-            patch.stand_by(kept.why_no_graphs)
+            patch.disable(kept.why_no_graphs, fatal=False)
         if self.flow is None or kept.captured is None:
             return self.reason or kept.why_no_graphs
         if reason := coverage.why_not_a_graph(self.flow):

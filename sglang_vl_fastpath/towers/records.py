@@ -8,7 +8,7 @@ from functools import partial
 
 from sglang_vl_fastpath.common.families import KNOWN_TOWERS, QWEN2_VL, TOWERS, TowerFamily
 from sglang_vl_fastpath.common.naming import DETERMINISM, adapter, inside, protocols_of
-from sglang_vl_fastpath.patcher.records import Patch
+from sglang_vl_fastpath.patcher.records import Hook, Patch
 
 protocols = partial(protocols_of, "towers")
 
@@ -35,24 +35,26 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
         why="Stock rebuilds its indices item by item, and reads `max_seqlen` back from the device.",
         retire_when="stock builds the tower's layout on the host",
         module=module,
-        replaces={f"{tower}.forward": adapter("towers.adapter:forward")},
-        wraps={f"{tower}.{method}": adapter("towers.adapter:built") for method in ("__init__", "_apply")},
-        takes_over=(
-            f"{family.definer.module}:{family.definer.tower_class}.rot_pos_emb",
-            f"{block}.forward",
-            f"{_ATTENTION}:prepare_vision_attention_metadata",
-            *family.layout,
+        hook=Hook(
+            replaces={f"{tower}.forward": adapter("towers.adapter:forward")},
+            wraps={f"{tower}.{method}": adapter("towers.adapter:built") for method in ("__init__", "_apply")},
+            takes_over=(
+                f"{family.definer.module}:{family.definer.tower_class}.rot_pos_emb",
+                f"{block}.forward",
+                f"{_ATTENTION}:prepare_vision_attention_metadata",
+                *family.layout,
+            ),
+            relies_on=(f"{_ATTENTION}:VisionAttentionMetadata", *family.relies_on),
+            reads=protocols(
+                f"Tower@{tower}",
+                f"TowerModule@{family.definer.module}",
+                "Attention",
+                "Environment",
+                "Flags",
+                *family.reads,
+            ),
+            traits=family.traits,
         ),
-        relies_on=(f"{_ATTENTION}:VisionAttentionMetadata", *family.relies_on),
-        reads=protocols(
-            f"Tower@{tower}",
-            f"TowerModule@{family.definer.module}",
-            "Attention",
-            "Environment",
-            "Flags",
-            *family.reads,
-        ),
-        traits=family.traits,
         uses=("rotary_angles",) * (family is _QWEN2_5),
     )
     yield Patch(
@@ -62,9 +64,11 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
         why="Stock runs a block's residual adds, or one of the two, as separate passes over memory.",
         retire_when="stock carries the residual from block to block",
         module=module,
-        takes_over=(f"{block}.forward", *family.norm, *[_RMS_NORM] * rms),
-        bypasses=_RMS_KERNELS * rms,
-        reads=(*DETERMINISM, *protocols("Norms", *("RmsNorm", "FusedOps") * rms)),
+        hook=Hook(
+            takes_over=(f"{block}.forward", *family.norm, *[_RMS_NORM] * rms),
+            bypasses=_RMS_KERNELS * rms,
+            reads=(*DETERMINISM, *protocols("Norms", *("RmsNorm", "FusedOps") * rms)),
+        ),
         needs=(f"{name}_layout",),
     )
     if family.pos_embed:
@@ -75,8 +79,10 @@ def _patches(family: TowerFamily) -> Iterator[Patch]:
             why="Stock interpolates the position table in two dimensions at once, for every item anew.",
             retire_when="stock interpolates each axis in turn, once for each shape",
             module=module,
-            takes_over=family.pos_embed,
-            reads=DETERMINISM,
+            hook=Hook(
+                takes_over=family.pos_embed,
+                reads=DETERMINISM,
+            ),
             needs=(f"{name}_layout",),
         )
 
@@ -90,8 +96,10 @@ _PATCHES = (
         why="On a GPU, SGLang has no fused add-LayerNorm, and runs two towers' GELU as separate passes.",
         retire_when="SGLang ships a fused add-LayerNorm, and fuses these activations",
         module=_NORMS,
-        # The plan looks for hooks on these, so that one of them costs only its own activation.
-        relies_on=tuple(target for family in TOWERS.values() for target in family.activation),
+        hook=Hook(
+            # The plan looks for hooks on these, so that one of them costs only its own activation.
+            relies_on=tuple(target for family in TOWERS.values() for target in family.activation),
+        ),
         needs=tuple(f"{name}_norm" for name in TOWERS),
         default=False,
     ),
@@ -102,10 +110,14 @@ _PATCHES = (
         why="On a GPU a small image waits for hundreds of launches, each behind Python.",
         retire_when="SGLang's ViT graphs serve any layout, and are captured at start-up",
         module=_LOADING,
-        wraps={
-            f"{_LOADING}:maybe_precompile_model_kernels_after_loading": adapter("towers.graph:after_loading")
-        },
-        reads=(*DETERMINISM, *protocols("Loading", "Deployment", "Linear")),
+        hook=Hook(
+            wraps={
+                f"{_LOADING}:maybe_precompile_model_kernels_after_loading": adapter(
+                    "towers.graph:after_loading"
+                )
+            },
+            reads=(*DETERMINISM, *protocols("Loading", "Deployment", "Linear")),
+        ),
         needs=_LAYOUTS,
         uses=_LAYOUTS,
         default=False,
@@ -117,10 +129,14 @@ _PATCHES = (
         why="Stock rounds the tower's rotary angles to 16 bits, which blurs the positions in a large image.",
         retire_when="stock takes cos and sin of float32 angles",
         module=_QWEN2_5.module,
-        wraps={f"{_QWEN2_5.module}:{_QWEN2_5.tower_class}.rot_pos_emb": adapter("towers.fixes:small_angles")},
-        # Its callers must take only cos and sin of what it returns.
-        relies_on=(f"{_QWEN2_5.module}:{_QWEN2_5.tower_class}.forward#rotary_pos_emb",),
-        reads=protocols("Qwen25Tower"),
+        hook=Hook(
+            wraps={
+                f"{_QWEN2_5.module}:{_QWEN2_5.tower_class}.rot_pos_emb": adapter("towers.fixes:small_angles")
+            },
+            # Its callers must take only cos and sin of what it returns.
+            relies_on=(f"{_QWEN2_5.module}:{_QWEN2_5.tower_class}.forward#rotary_pos_emb",),
+            reads=protocols("Qwen25Tower"),
+        ),
     ),
     Patch(
         "aligned_corners",
@@ -129,12 +145,14 @@ _PATCHES = (
         why="In ViT graph mode, stock interpolates the position table without aligning its corners.",
         retire_when="stock's graph path interpolates as its eager path does",
         module=_QWEN3.module,
-        wraps={
-            f"{_QWEN3.module}:{_QWEN3.tower_class}._get_interpolation_indices": adapter(
-                "towers.fixes:aligned_corners"
-            )
-        },
-        reads=protocols("Qwen3GraphTower"),
+        hook=Hook(
+            wraps={
+                f"{_QWEN3.module}:{_QWEN3.tower_class}._get_interpolation_indices": adapter(
+                    "towers.fixes:aligned_corners"
+                )
+            },
+            reads=protocols("Qwen3GraphTower"),
+        ),
     ),
 )
 TOWER_PATCHES = tuple(patch._replace(roles=("scheduler", "encoder")) for patch in _PATCHES)
@@ -147,6 +165,8 @@ CU_SEQLENS = Patch(
     why="Stock wraps silently at 2^31 image patches.",
     retire_when="stock sums in int64 and checks the total",
     module=_UTILS,
-    replaces={f"{_UTILS}:compute_cu_seqlens_from_grid_numpy": adapter("towers.boundaries:cu_seqlens")},
+    hook=Hook(
+        replaces={f"{_UTILS}:compute_cu_seqlens_from_grid_numpy": adapter("towers.boundaries:cu_seqlens")},
+    ),
     roles=("scheduler", "encoder"),
 )

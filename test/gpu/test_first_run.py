@@ -14,7 +14,7 @@ from pretend_gpu.media import NO_NVCUVID
 from sglang_vl_fastpath.commands.verify import __main__ as verify
 from sglang_vl_fastpath.commands.verify.fix_checks import FIX_CHECKS
 from sglang_vl_fastpath.commands.verify.patched import Patched
-from sglang_vl_fastpath.processor.video import where
+from sglang_vl_fastpath.processor.video import decode_device
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import mp4_clip
@@ -61,7 +61,7 @@ class TestFirstRun(TestCase):
     def test_the_log_says_where_a_video_is_decoded(self, lacks_the_library, expected):
         if lacks_the_library and not IS_PRETEND:
             self.skipTest("needs a pretend GPU, whose driver can be changed")
-        where._say.cache_clear()
+        decode_device._log.cache_clear()
         self.enterContext(mock.patch.dict(os.environ, {NO_NVCUVID: lacks_the_library}))
         with serving("qwen3_vl", "on") as processor, self.assertLogs("sglang_vl_fastpath") as log:
             processor.prepared(videos=[mp4_clip(160, 96, 8)])

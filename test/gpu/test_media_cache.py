@@ -11,10 +11,10 @@ import torch
 from parameterized import parameterized
 
 from pretend_gpu.ledger import counting
-from sglang_vl_fastpath.processor import pixels
+from sglang_vl_fastpath.processor import patchify
 from sglang_vl_fastpath.processor.cache import store
-from sglang_vl_fastpath.scheduler import embedding_cache
-from sglang_vl_fastpath.scheduler.host_rows import HostRows, on_the_device
+from sglang_vl_fastpath.scheduler.embedding import cache as embedding_cache
+from sglang_vl_fastpath.scheduler.embedding.host_rows import HostRows, upload
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -102,7 +102,7 @@ class TestMediaCache(TestCase):
             model, calls = path.build_model(processor), []
             model.visual.register_forward_pre_hook(lambda *_: calls.append(len(turns)))
             mm_schedule.init_mm_embedding_cache(0)
-            embedding_cache.forget()
+            embedding_cache.clear()
             for _ in range(3):
                 ids, inputs = path.deliver(processor, asyncio.run(request(processor, **media)))
                 with counting() as counts:
@@ -126,7 +126,7 @@ class TestMediaCache(TestCase):
             with mock.patch.object(
                 torch.Tensor, "pin_memory", autospec=True, side_effect=torch.Tensor.pin_memory
             ) as pin:
-                assert_identical(on_the_device(kept.find(key, 0, len(rows)), device), [rows])
+                assert_identical(upload(kept.find(key, 0, len(rows)), device), [rows])
             kept.unsettled.join()
             return pin.call_count
 
@@ -137,11 +137,11 @@ class TestMediaCache(TestCase):
     def test_no_gpu_memory_is_held(self):
         made = []
 
-        def spy(*args, make=pixels.of_a_video):
-            made.append(weakref.ref((patches := make(*args)).feature.untyped_storage()))
-            return patches
+        def spy(*args, make=patchify.patchify_video):
+            made.append(weakref.ref((item := make(*args)).feature.untyped_storage()))
+            return item
 
-        with serving("qwen3_vl", "on") as processor, mock.patch.object(pixels, "of_a_video", spy):
+        with serving("qwen3_vl", "on") as processor, mock.patch.object(patchify, "patchify_video", spy):
             for _ in range(3):
                 processor.prepared(videos=[clip()])
             gc.collect()

@@ -19,7 +19,8 @@ from pretend_gpu.cards import CARDS
 from pretend_gpu.ledger import counting
 from sglang_vl_fastpath.layers import graphs
 from sglang_vl_fastpath.ops import kernel
-from sglang_vl_fastpath.processor import identity, pixels
+from sglang_vl_fastpath.processor import patchify
+from sglang_vl_fastpath.processor.output import identity
 from sglang_vl_fastpath.testing import parts, path, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -185,14 +186,14 @@ class TestHttpProcess(TestCase):
             return use(*args, **kwargs)
 
         with processor_for(family, "on") as processor:
-            step = "of_images" if kind == "images" else "of_a_video"
-            make = getattr(pixels, step)
+            step = "patchify_images" if kind == "images" else "patchify_video"
+            make = getattr(patchify, step)
 
             def spy(*args):
                 threads.add(threading.current_thread().name)
                 return make(*args)
 
-            with mock.patch.object(pixels, step, spy), mock.patch("torch.cuda.use_mem_pool", pool):
+            with mock.patch.object(patchify, step, spy), mock.patch("torch.cuda.use_mem_pool", pool):
                 asyncio.run(request(processor, kind))
             opens_a_pool = family != "glm4v" and not processor.sglang.keep_mm_features_on_device
         # SGLang 0.5 aborts if one thread ends a memory pool while another is inside one.
@@ -264,7 +265,7 @@ class TestHttpProcess(TestCase):
         ):
             made, finish = threading.Event(), threading.Event()
 
-            def slow(*args, identify=identity.of_the_item_alone):
+            def slow(*args, identify=identity.identify):
                 made.set()
                 finish.wait(60)
                 return identify(*args)
@@ -280,7 +281,7 @@ class TestHttpProcess(TestCase):
                 processor.contents(output)
                 return leased
 
-            with mock.patch.object(identity, "of_the_item_alone", slow):
+            with mock.patch.object(identity, "identify", slow):
                 self.assertLessEqual(asyncio.run(scenario()), 1)
             self.assertEqual((made.is_set(), cuda_ipc.unreturned_leases(processor)), (True, 0))
 

@@ -12,9 +12,10 @@ from unittest import mock
 
 from parameterized import parameterized
 
-from sglang_vl_fastpath.patcher import metrics, source
+from sglang_vl_fastpath.patcher import source
 from sglang_vl_fastpath.patcher.engine import Engine
-from sglang_vl_fastpath.patcher.records import Patch, Trait
+from sglang_vl_fastpath.patcher.records import Hook, Patch, Trait
+from sglang_vl_fastpath.telemetry import metrics
 
 CORE = '''
 def helper(x):
@@ -73,8 +74,8 @@ class TestEngine(unittest.TestCase):
 
         targets = [f"{name}.core:{target}" for target in ("function", "Model.method", "Model.inherited")]
         core = f"{name}.core"
-        patch = Patch("negate", "exact", "", "", "", core, takes_over=(f"{core}:helper",))
-        self.patch = patch._replace(
+        hook = Hook(
+            takes_over=(f"{core}:helper",),
             replaces=dict.fromkeys(targets, f"{name}.adapters:negate"),
             reads=(f"{name}_protocols:Model@{core}:Model",),
             traits={
@@ -82,8 +83,9 @@ class TestEngine(unittest.TestCase):
                 "is_old": Trait(f"{core}:function", "x", True),
             },
         )
+        self.patch = Patch("negate", "exact", "", "", "", core, hook)
         (root / f"{name}_protocols.py").write_text(PROTOCOLS)
-        digests = {target: source.digest(self.folder, target) for target in self.patch.digested}
+        digests = {target: source.digest(self.folder, target) for target in self.patch.hook.digested}
         self.release = {"patches": ["negate", "extra"], "digests": digests}
         self.record = root / "digests.json"
         self.build()
@@ -199,7 +201,7 @@ class TestEngine(unittest.TestCase):
         self.assertEqual(self.results(), [-2, -2, -20, -10])
 
     def test_a_probe_that_fails(self):
-        self.build(probe=f"{self.name}.adapters:no")
+        self.build(hook=self.patch.hook._replace(probe=f"{self.name}.adapters:no"))
         self.assert_skipped("trial run")
 
     def test_traits_come_from_the_code(self):

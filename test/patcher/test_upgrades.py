@@ -108,6 +108,7 @@ HARMLESS = [
 
 @needs_sglang
 @pytest.mark.rare
+@pytest.mark.newest_sglang_only
 class TestUpgrades(unittest.TestCase):
     def verdicts(self, *cases):
         self.assertEqual(

@@ -1,5 +1,6 @@
 """A generating, an embedding and a reranking server each start under `on,strict`, with SGLang's warm-up."""
 
+import pytest
 from transformers import AutoTokenizer
 
 from sglang_vl_fastpath.testing import answers
@@ -33,6 +34,7 @@ def reranker():
     return model
 
 
+@pytest.mark.also_on("older_sglang_rarely")
 class TestDeployments(ServerTestCase):
     def serve(self, model, *flags):
         server = self.enterContext(ForkedServer(model, "on,strict", flags, QUICK_BOOT))

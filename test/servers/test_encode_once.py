@@ -41,7 +41,7 @@ def watched(**arguments):
     return result
 
 def report(*args):
-    held = [vars(item).get("fastpath_held_rows", {{}}) for item in seen.values()]
+    held = [vars(item).get("fastpath_carried_rows", {{}}) for item in seen.values()]
     print("HELD", sum(any(rows.values()) for rows in held), flush=True)
     return state(*args)
 

@@ -28,6 +28,7 @@ from support.servers import (
 MAIN_FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v")
 
 
+@pytest.mark.also_on("older_sglang", case="qwen2_5_vl")  # the one family whose attention differs
 class TestServers(ServerTestCase):
     @parameterized.expand(FAMILIES)
     def test_family(self, family):

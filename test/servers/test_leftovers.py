@@ -37,12 +37,12 @@ class TestLeftovers(ServerTestCase):
             time.sleep(0.1)
 
     def server(self, *flags, command=None):
-        env = {"SGLANG_VL_FASTPATH_CACHE_SECONDS": "4", "SGLANG_VLM_CACHE_SIZE_MB": "0"}
+        env = {"SGLANG_VLM_CACHE_SIZE_MB": "0"}
         return self.enterContext(
             server_for(FAMILY, "on", "--enable-metrics", *flags, env=env, command=command)
         )
 
-    def test_a_flush_while_busy_an_idle_time_and_a_kill(self):
+    def test_a_flush_while_busy_and_a_kill(self):
         self.check(self.server(), signal.SIGKILL)
 
     @parameterized.expand([(signal.SIGKILL,), (signal.SIGHUP,)])
@@ -64,9 +64,6 @@ class TestLeftovers(ServerTestCase):
 
         fill(server)
         self.assertEqual(held(server), (True, True))
-        self.until(lambda: held(server) == (False, False))
-
-        fill(server)
         folders = [Path("/dev/shm", one.name) for one in folders_of(server)]
         self.assertTrue(kept_bytes(server))
         os.killpg(server.process.pid, how)

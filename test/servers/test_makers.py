@@ -96,6 +96,7 @@ def differences(family, server):
     return found
 
 
+@pytest.mark.also_on("older_sglang_rarely", case="qwen3")
 class TestMakers(ServerTestCase):
     @parameterized.expand(TOWERS)
     def test_the_same_tokens_and_logprobs(self, family):

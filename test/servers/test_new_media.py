@@ -79,6 +79,7 @@ class TestNewMedia(ServerTestCase):
             self.assertGreaterEqual(users_of(server, "byte_pixels"), 3)
             self.assertNotRegex(server.log(), r"sglang_vl_fastpath\[pid \d+\] WARNING")
 
+    @pytest.mark.also_on("older_sglang_rarely")
     def test_samples_and_a_session(self):
         video, images = (requests_for(FAMILY)[name] for name in ("video", "five images"))
 

@@ -44,6 +44,7 @@ def package_before_this_release(folder):
 
 @pytest.mark.rare
 class TestNextRelease(ServerTestCase):
+    @pytest.mark.also_on("older_sglang_rarely")
     def test_the_caches_and_the_fixes_survive(self):
         folder = self.enterContext(tempfile.TemporaryDirectory())
         known = package_before_this_release(folder)

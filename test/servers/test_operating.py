@@ -191,6 +191,7 @@ class TestStrict(ServerTestCase):
         server = server_for(FAMILY, "on,strict", env={"SGLANG_RUST_SERVER": "1"})
         self.assert_refuses(server, "media_cache: SGLANG_RUST_SERVER is set")
 
+    @pytest.mark.also_on("older_sglang_rarely")
     def test_so_does_the_gateways_grpc_mode(self):
         from sglang.srt.server_args import ServerArgs
 

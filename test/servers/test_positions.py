@@ -1,5 +1,7 @@
 """With their true times, long videos can pass the model's last position. The server must go on."""
 
+import pytest
+
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, picture
@@ -17,6 +19,7 @@ def time_lapse(seconds_a_frame, seed=0):
     return answers.request(FAMILY, [], [clip])
 
 
+@pytest.mark.also_on("older_sglang_rarely")
 class TestPositions(ServerTestCase):
     @classmethod
     def setUpClass(cls):

@@ -2,6 +2,8 @@
 
 import base64
 
+import pytest
+
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from support.fixes import is_old_line
@@ -33,6 +35,7 @@ def video(**options):
     }
 
 
+@pytest.mark.also_on("older_sglang_rarely")
 class TestRoutes(ServerTestCase):
     def setUp(self):
         super().setUp()

@@ -1,5 +1,7 @@
 """Tensor parallelism on real servers. The rarer ways to use two ranks are in their features' files."""
 
+import pytest
+
 from sglang_vl_fastpath.testing.server import IMPORT_FIRST
 from support.kept import WATCH, conversation, folders_before_and_after_a_stop, work_during
 from support.servers import (
@@ -39,6 +41,7 @@ class TestTwoRanks(ServerTestCase):
             self.assertEqual(work_during(server, lambda: conversation(server, FAMILY)), (again, []))
             self.assertEqual(folders_before_and_after_a_stop(server), (1, 0))
 
+    @pytest.mark.also_on("older_sglang_rarely")
     def test_an_import_in_python_c_reaches_both(self):
         with server_for(FAMILY, None, *FLAGS, env=NO_CACHE, command=IMPORT_FIRST) as server:
             _, passes = passes_during(server, lambda: ask(server, requests_for(FAMILY)["video"]))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
-from sglang_vl_fastpath.processor.routes import TENANT
+from sglang_vl_fastpath.processor.hooks.encoder_requests import TENANT
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import encode_image, picture

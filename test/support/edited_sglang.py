@@ -61,7 +61,7 @@ def verdict(family, edits):
     with tempfile.TemporaryDirectory() as folder:
         edited(folder, edits)
         sys.path.insert(0, folder)
-        from sglang_vl_fastpath.patcher.log import logger
+        from sglang_vl_fastpath.telemetry.log import logger
         from sglang_vl_fastpath.testing import parts
         from sglang_vl_fastpath.testing.compare import assert_identical
 

@@ -6,7 +6,7 @@ import copy
 import functools
 import importlib.metadata
 
-from sglang_vl_fastpath.scheduler.held import HELD
+from sglang_vl_fastpath.scheduler.embedding.carry_over import ATTRIBUTE as HELD
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 

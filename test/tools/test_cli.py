@@ -19,7 +19,7 @@ WRONG_PATCHES = """
 import sys
 from sglang_vl_fastpath import ops
 from sglang_vl_fastpath.ops import geometry
-from sglang_vl_fastpath.processor import disconnects
+from sglang_vl_fastpath.processor.inputs import disconnects
 from sglang_vl_fastpath.commands.verify import __main__ as verify
 
 coordinates, cu_seqlens = geometry.coordinates, ops.compute_cu_seqlens_from_grid_numpy
@@ -123,6 +123,8 @@ class TestVerify(unittest.TestCase):
         self.assertNotIn("not checked", done.stdout)
 
     @pytest.mark.rare
+    @pytest.mark.also_on("older_sglang_rarely")
+    @pytest.mark.older_sglang_only  # on the newest, the packaging test runs all of `verify`
     def test_every_patch_is_checked(self):
         assert_every_patch_is_checked(self, cli("verify", setting=EVERYTHING))
 

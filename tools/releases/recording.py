@@ -21,7 +21,7 @@ def add(recorded: Recorded, trees: Trees, chosen: Sequence[Patch], absent: Seque
         release = known.get(tree.version) or Release(patches=[], digests={})
         names = {*release["patches"], *(patch.name for patch in chosen)}
         patches = [
-            p for p in RECORDS if p.name in names and package in map(package_of, (p.module, *p.digested))
+            p for p in RECORDS if p.name in names and package in map(package_of, (p.module, *p.hook.digested))
         ]
         lacking = [r["digests"] for r in (release, *list(known.values())[-1:])]
         may_lack = {*absent, *(target for digests in lacking for target in digests if not digests[target])}
@@ -38,7 +38,7 @@ def add(recorded: Recorded, trees: Trees, chosen: Sequence[Patch], absent: Seque
 
 
 def _digests(package: str, tree: Tree, patches: Sequence[Patch], may_lack: set[str]) -> dict[str, str | None]:
-    targets = [target for patch in patches for target in patch.digested if package_of(target) == package]
+    targets = [target for patch in patches for target in patch.hook.digested if package_of(target) == package]
     digests = {target: source.digest(tree.folder, target) for target in targets}
     if gone := [target for target, digest in digests.items() if not digest and target not in may_lack]:
         raise Refused(

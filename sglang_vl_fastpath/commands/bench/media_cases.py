@@ -39,19 +39,24 @@ def image_processor(device: torch.device) -> Iterator[Case]:
     """From a decoded image to float32 patches on the CPU, against transformers' whole call."""
     if not has_sglang():
         return
-    from sglang_vl_fastpath.processor import images, pixels
-    from sglang_vl_fastpath.processor.job import Placement
-    from sglang_vl_fastpath.processor.limits import Limits
-    from sglang_vl_fastpath.processor.switches import Switches
+    from sglang_vl_fastpath.processor import patchify, setup
+    from sglang_vl_fastpath.processor.context import Placement
+    from sglang_vl_fastpath.processor.image import decode
+    from sglang_vl_fastpath.processor.types import LoadedMedia, MediaRequest, PlannedItem
 
-    def stock(owner: Any, image: Any) -> torch.Tensor:
-        return owner._processor.image_processor([image], return_tensors="pt")["pixel_values"]
+    def stock(processor: Any, image: Any) -> torch.Tensor:
+        return processor._processor.image_processor([image], return_tensors="pt")["pixel_values"]
 
-    def ours(owner: Any, image: Any) -> torch.Tensor:
-        switches = Switches.around(owner.fastpath_patch.successor()).without("byte_pixels")
-        job = replace(owner.fastpath.job(owner, switches, False, False), placement=Placement({"image": None}))
-        plan = images.plan(job.rules["image"].form, images.Picture(image), Limits())
-        return pixels.of_images(job, [image], [plan])[0].feature
+    def ours(processor: Any, image: Any) -> torch.Tensor:
+        switches = processor.fastpath_switches().without("byte_pixels")
+        ctx = replace(
+            setup.artifact_context(processor.fastpath, processor, switches),
+            placement=Placement({"image": None}),
+        )
+        planned = decode.probe_and_plan(ctx, "", LoadedMedia(MediaRequest("image", 0, image, image), image))
+        return patchify.patchify_images(ctx, [PlannedItem(planned.media, "", planned.plan, image, False)])[
+            0
+        ].feature
 
     for family in ("qwen2_5_vl", "qwen3_vl", "glm4v"):
         with parts.setting(_UNCACHED):

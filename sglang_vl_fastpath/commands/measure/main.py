@@ -13,8 +13,8 @@ from sglang_vl_fastpath.commands.measure import sides, verdict
 from sglang_vl_fastpath.commands.measure.trial import IMAGES, Trial
 from sglang_vl_fastpath.common.determinism import why_exact
 from sglang_vl_fastpath.common.families import TOWERS
-from sglang_vl_fastpath.patcher.log import logger
 from sglang_vl_fastpath.patcher.settings import mode_of
+from sglang_vl_fastpath.telemetry.log import logger
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from sglang_vl_fastpath.commands import checkpoint
 from sglang_vl_fastpath.commands.verify.checks import CHECKS, checks_for
 from sglang_vl_fastpath.commands.verify.fix_checks import FIX_CHECKS
 from sglang_vl_fastpath.commands.verify.patched import Patched
-from sglang_vl_fastpath.patcher.log import logger
+from sglang_vl_fastpath.telemetry.log import logger
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.environment import has_gpu
 

@@ -271,7 +271,9 @@ def _of_families(towers: Sequence[str], processors: Sequence[str]) -> Checks:
 def checks_for(model: Model, applying: Container[str]) -> Checks:
     """On the generated models that have its tower and its processor."""
     towers = [tower.name] if (tower := tower_of(model)) else []
-    processors = [name for name in (*TOWERS, "glm46v") if family_named(name).processors[0] == model.whole]
+    processors = [
+        name for name in (*TOWERS, "glm46v") if family_named(name).processors[0] == model.hf_processor
+    ]
     general = {name: check for name, (patch, check) in _GENERAL.items() if patch in applying}
     return general | _of_families(towers, processors)
 

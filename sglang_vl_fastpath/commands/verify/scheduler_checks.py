@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
-from sglang_vl_fastpath.scheduler import embedding_cache
+from sglang_vl_fastpath.scheduler.embedding import cache as embedding_cache
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
@@ -46,7 +46,7 @@ def _serving(patched: Patched, name: str, cache_bytes: int = 0) -> Iterator[_Ser
 
     with patched("-tower_graph", fix=name), contextlib.closing(parts.Processor(_FAMILY)) as processor:
         mm_schedule.init_mm_embedding_cache(cache_bytes)
-        embedding_cache.forget()
+        embedding_cache.clear()
         yield _Server(processor) if is_applied(name) else None
 
 

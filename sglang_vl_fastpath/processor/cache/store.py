@@ -20,17 +20,20 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sglang_vl_fastpath.processor.cache.eviction import Entries, Files
+from sglang_vl_fastpath.processor.cache.eviction import EntryFiles, EvictionQueue
 from sglang_vl_fastpath.processor.cache.folders import Folder
-from sglang_vl_fastpath.processor.shared_memory import SHM
+from sglang_vl_fastpath.processor.cache.reaper import SHM
 
-_MOST_RESERVED = 1 << 30  # stays free for those who cannot ask for room, such as NCCL
+_MOST_RESERVED = 1 << 30  # bytes of /dev/shm stay free for those who cannot ask for room, such as NCCL
 _HIT = 0  # the time that a worker gives another worker's note when it uses that entry
 _segments = WeakTensorKeyDictionary()
 
 
 def segment_of(tensor: torch.Tensor) -> Path | None:
-    """The file that `tensor` was mapped from, unless it has been written to. It may be evicted by now."""
+    """Returns the file that `tensor` was mapped from, unless it has been written to.
+
+    It may be evicted by now.
+    """
     return _segments.get(tensor) if tensor in _segments and tensor._version == 0 else None
 
 
@@ -40,9 +43,7 @@ class Store:
     def __init__(self, budget: int, workers: int = 1) -> None:
         self.budget = budget // workers
         self.evictions = self._evictions_taken = 0
-        self.is_squeezed = (
-            False  # whether its last eviction was for room in shared memory, and not its budget
-        )
+        self.is_short_of_shm = False  # whether the last eviction was for room in /dev/shm, not for the budget
         self._workers = workers
         self._folder = Folder(os.getppid() if workers > 1 else os.getpid())
         self._lock = threading.Lock()
@@ -50,7 +51,7 @@ class Store:
         self._epoch = self._new_file(".epoch")
 
     def epoch(self) -> Path:
-        """Changes with each `clear`, whichever worker made it: that removes this file too."""
+        """Returns a file that stands for the time since the last `clear` by any worker, which removes it."""
         with self._lock:
             if not self._epoch.exists():
                 self._entries, self._epoch = self._no_entries(), self._new_file(".epoch")
@@ -64,7 +65,10 @@ class Store:
         return self._entries.size
 
     def get(self, names: Sequence[str]) -> dict[str, tuple[torch.Tensor, Any]]:
-        """The tensor and the note for each name that is here. Writes to a tensor stay in this process."""
+        """Returns the tensor and the note for each name that is here.
+
+        Writes to a tensor stay in this process.
+        """
         found: dict[str, tuple[torch.Tensor, Any]] = {}
         read: dict[int, tuple[torch.Tensor, Any]] = {}  # by the note's inode, since it may have many names
         segments = []
@@ -76,7 +80,7 @@ class Store:
                         segment, shape, dtype, note = pickle.load(file)
                         read[inode] = _map(folder / segment, shape, dtype), note
                         segments.append(segment)
-                        os.utime(folder / segment)  # its last use, by whichever worker
+                        os.utime(folder / segment)  # the segment's time is its last use by any worker
                         if folder != self._folder.path:
                             os.utime(file.fileno(), ns=(_HIT, _HIT))
                     found[name] = read[inode]
@@ -88,10 +92,13 @@ class Store:
     def put(
         self, names: Sequence[str], tensor: torch.Tensor, note: object, epoch: Path, is_proven: bool = False
     ) -> torch.Tensor | None:
-        """The kept copy, or None without room for it or after a `clear` since `epoch`. Raises OSError."""
+        """Returns the kept copy, or None without room for it or after a `clear` since `epoch`.
+
+        Raises OSError.
+        """
         segment = self._new_file()
         record = pickle.dumps((segment.name, tuple(tensor.shape), tensor.dtype, note))
-        files = Files(
+        files = EntryFiles(
             [segment, segment.with_suffix(".note")], _in_pages(tensor.nbytes) + _in_pages(len(record))
         )
         if not tensor.numel() or epoch != self.epoch() or not self._reserve(segment.name, files, is_proven):
@@ -101,7 +108,7 @@ class Store:
             _write(segment, tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
             _write(files.paths[1], record)
             with self._lock:
-                if segment.name in self._entries and epoch.exists() and self._name(files, names):
+                if segment.name in self._entries and epoch.exists() and self._link_names(files, names):
                     kept = _map(segment, tensor.shape, tensor.dtype)
         except FileNotFoundError:
             if self._folder.path.exists():  # it was evicted or cleared meanwhile
@@ -115,14 +122,16 @@ class Store:
         return kept
 
     def make_room(self, size: int) -> None:
-        """Evict until `size` bytes of shared memory are free, if that can be reached at all."""
-        if 0 < size - _free() <= self.budget * self._workers:
+        """Evicts until `size` bytes of shared memory are free, if that can be reached at all."""
+        if 0 < size - _free_bytes() <= self.budget * self._workers:
             self._evict_until_free(size)
-            if _free() < size and self._workers > 1:
+            if _free_bytes() < size and self._workers > 1:
                 self.clear()
 
     def expire(self, lifetime: float) -> float:
-        """Remove what nobody has used for so many seconds. Returns those until the next entry is due."""
+        """Removes what nobody has used within `lifetime`, and returns the seconds until the next entry is
+        due.
+        """
         while True:
             with self._lock:
                 oldest = self._entries.oldest()
@@ -132,7 +141,7 @@ class Store:
             if (left := used_at + lifetime - time.time()) > 0:
                 return left
             try:
-                last_use = files.paths[0].stat().st_mtime  # by whichever worker
+                last_use = files.paths[0].stat().st_mtime  # any worker may have used it
             except FileNotFoundError:  # it is still being written, or has just gone
                 last_use = time.time()
             with self._lock:
@@ -143,7 +152,7 @@ class Store:
             _unlink(files.paths[::-1])
 
     def take_evictions(self) -> int:
-        """How many there have been since this was last asked."""
+        """Returns the number of evictions since this was last called."""
         with self._lock:
             count, self._evictions_taken = self.evictions - self._evictions_taken, self.evictions
         return count
@@ -153,16 +162,15 @@ class Store:
 
     def clear(self) -> None:
         for folder in self._folders():
-            _unlink(list(folder.glob("*.epoch")))  # first, so that no write in progress is completed
-            _unlink(
-                [path for path in folder.glob("*") if path.suffix != ".epoch"]
-            )  # a new one may have begun
+            _unlink(list(folder.glob("*.epoch")))  # these go first, so that no write in progress is completed
+            # A new epoch may have begun meanwhile, and its file stays.
+            _unlink([path for path in folder.glob("*") if path.suffix != ".epoch"])
 
     def close(self) -> None:
         self._folder.remove()
 
-    def _no_entries(self) -> Entries:
-        return Entries(self.budget, _take_the_mark if self._workers > 1 else lambda files: False)
+    def _no_entries(self) -> EvictionQueue:
+        return EvictionQueue(self.budget, _take_hit_mark if self._workers > 1 else lambda files: False)
 
     def _folders(self) -> list[Path]:
         return self._folder.of_the_server() if self._workers > 1 else [self._folder.path]
@@ -170,22 +178,23 @@ class Store:
     def _new_file(self, suffix: str = "") -> Path:
         return self._folder.path / f"{uuid.uuid4().hex}{suffix}"
 
-    def _reserve(self, segment: str, files: Files, is_proven: bool) -> bool:
+    def _reserve(self, segment: str, files: EntryFiles, is_proven: bool) -> bool:
+        """Evicts what is needed and adds the entry to the queue. Returns False if there is no room for it."""
         total, _, free = shutil.disk_usage(SHM)
         needed = files.size + min(total // 2, _MOST_RESERVED)
         if files.size > self._entries.room(is_proven) or free + self._entries.size < needed:
             return False
         self._evict_until_free(needed)
-        if _free() < needed:  # requests in flight still hold what was evicted
+        if _free_bytes() < needed:  # requests in flight still hold what was evicted
             return False
         with self._lock:
-            self.is_squeezed &= self._entries.size + files.size <= self.budget
+            self.is_short_of_shm &= self._entries.size + files.size <= self.budget
             self._entries.add(segment, files, is_proven)
         self._remove_evicted()
         return True
 
-    def _name(self, files: Files, names: Sequence[str]) -> bool:
-        """Whether any name was free. One that is taken stays with the entry that has it."""
+    def _link_names(self, files: EntryFiles, names: Sequence[str]) -> bool:
+        """Links the note under each name, and returns whether any was free. A taken name keeps its entry."""
         for path in (self._folder.path / name for name in names):
             with contextlib.suppress(FileExistsError):
                 os.link(files.paths[1], path)
@@ -193,12 +202,12 @@ class Store:
         return len(files.paths) > 2
 
     def _evict_until_free(self, size: int) -> None:
-        while _free() < size:
+        while _free_bytes() < size:
             with self._lock:
                 if not self._entries.size:
                     return
                 self._entries.evict()
-                self.is_squeezed = True
+                self.is_short_of_shm = True
             self._remove_evicted()
 
     def _remove_evicted(self) -> None:
@@ -206,11 +215,13 @@ class Store:
             evicted, self._entries.evicted = self._entries.evicted, []
             self.evictions += len(evicted)
         for files in evicted:
-            _unlink(files.paths[::-1])  # names first
+            _unlink(
+                files.paths[::-1]
+            )  # the names go first, so that no reader finds a note without its segment
 
 
-def _take_the_mark(files: Files) -> bool:
-    """Whether another worker has used the entry since this was last asked."""
+def _take_hit_mark(files: EntryFiles) -> bool:
+    """Returns whether another worker has used the entry since this was last called."""
     with contextlib.suppress(FileNotFoundError):  # it is still being written, or has been cleared
         if files.paths[1].stat().st_mtime_ns == _HIT:
             os.utime(files.paths[1])
@@ -218,7 +229,7 @@ def _take_the_mark(files: Files) -> bool:
     return False
 
 
-def _free() -> int:
+def _free_bytes() -> int:
     return shutil.disk_usage(SHM).free
 
 

@@ -1,1 +1,9 @@
-"""From a video as it was sent to the frames that its plan names."""
+"""Probes, samples and decodes a video. Read the files in the pipeline's order:
+
+1. `probe.py` opens a file, and `frames.py` a list of frames. Each returns a `VideoHandle`.
+2. `sampling.py` asks the model's family which frames to take, and at which size.
+3. `decode.py` decodes those frames, on a CPU through `stream.py`.
+
+`container.py` and `packets.py` read what torchcodec does not tell. `sequential.py` and `webp.py` decode the
+files in which it cannot seek or that it cannot read. `decode_device.py` logs whether a GPU decodes.
+"""

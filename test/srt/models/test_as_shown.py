@@ -11,7 +11,8 @@ import pytest
 from parameterized import parameterized
 from PIL import Image, ImageOps
 
-from sglang_vl_fastpath.processor.video import display, webp
+from sglang_vl_fastpath.processor.video import container as video_container
+from sglang_vl_fastpath.processor.video import webp
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -131,7 +132,7 @@ class TestHeaders(FixTestCase):
         file = (
             element("1a45dfa3", b"") + bytes.fromhex("18538067 01ffffffffffffff") + element("1654ae6b", track)
         )
-        self.assertEqual(display.of(file, 0), (True, None))
+        self.assertEqual(video_container.read_display(file, 0), (True, None))
 
     def test_no_damage_makes_it_raise(self):
         rng, sound = random.Random(0), mp4_clip(32, 32, 2)
@@ -142,7 +143,8 @@ class TestHeaders(FixTestCase):
             for _ in range(rng.randint(1, 30)):
                 clip[rng.randrange(len(clip))] = rng.choice([0, 1, 255, rng.randrange(256)])
             self.assertIsInstance(
-                display.of(bytes(clip[: rng.choice([None, rng.randrange(len(clip))])]), 0), tuple
+                video_container.read_display(bytes(clip[: rng.choice([None, rng.randrange(len(clip))])]), 0),
+                tuple,
             )
 
 

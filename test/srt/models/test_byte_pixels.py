@@ -10,7 +10,7 @@ from parameterized import parameterized
 from PIL import Image
 
 from sglang_vl_fastpath.ops import byte_tables
-from sglang_vl_fastpath.processor import setup
+from sglang_vl_fastpath.processor.hooks import switching
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -128,12 +128,12 @@ class TestBytePixels(TestCase):
         parts.start_ranks()
         from sglang.srt import runtime_context
 
-        def on_two_nodes(*args, decide=setup._has_known_receivers):
+        def on_two_nodes(*args, decide=switching.may_send_bytes):
             with mock.patch.object(runtime_context, "get_parallel", lambda: SimpleNamespace(nnodes=2)):
                 return decide(*args)
 
         with (
-            mock.patch.object(setup, "_has_known_receivers", on_two_nodes),
+            mock.patch.object(switching, "may_send_bytes", on_two_nodes),
             serving("glm4v", setting) as processor,
         ):
             self.assertEqual(sent(processor, [IMAGE])[0].feature.dtype == torch.uint8, expected)

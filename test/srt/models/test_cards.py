@@ -24,18 +24,22 @@ class TestCards(unittest.TestCase):
         self.check("h100", TESTS / "srt/ops/test_fused_norms.py")
 
     @pytest.mark.rare
+    @pytest.mark.newest_sglang_only
     def test_b200(self):
         self.check("b200", "-m", "not any_card")
 
     @pytest.mark.rare
+    @pytest.mark.newest_sglang_only
     def test_l40s(self):
         self.check("l40s", "-m", "not any_card")
 
     @pytest.mark.rare
+    @pytest.mark.newest_sglang_only
     def test_rocm(self):
         self.check("rocm", "-m", "not any_card")
 
     @pytest.mark.rare
+    @pytest.mark.newest_sglang_only
     def test_the_cpu_tests_pass_on_a_host_with_a_gpu(self):
         chosen = [TESTS / "srt/models/test_towers.py", "-k", "test_the_same_grids_in_another_order_2"]
         done = run_python(

@@ -44,6 +44,7 @@ def embedding_for(processor, item, missing_rows=0):
 
 
 @needs_sglang
+@pytest.mark.also_on("system_ffmpeg", case="clip")
 class TestReports(TestCase):
     def assert_refused(self, processor, cause, *request):
         with self.assertRaisesRegex(ValueError, cause):
@@ -135,7 +136,7 @@ class TestReports(TestCase):
     def test_the_servers_own_faults_are_not_blamed_on_the_client(self, error):
         with (
             serving("glm4v", "on") as processor,
-            mock.patch("sglang_vl_fastpath.processor.pixels.of_images", side_effect=error),
+            mock.patch("sglang_vl_fastpath.processor.patchify.patchify_images", side_effect=error),
             self.assertRaises(type(error)),
         ):
             processor.prepared([IMAGE])
@@ -182,6 +183,7 @@ def malformed_item(rng, processor):
 
 @needs_sglang
 @pytest.mark.slow
+@pytest.mark.also_on("system_ffmpeg")
 class TestMalformedRequests(TestCase):
     @parameterized.expand(product(TOWERS, (malformed_prompt, malformed_item)))
     def test_each_is_served_or_refused_and_so_is_the_next(self, family, make):

@@ -96,7 +96,7 @@ class TestCoverage(TestCase):
         self.assertEqual(claimed, QWEN_MODEL_TYPES)
 
     def test_a_processor_that_we_do_not_know_is_claimed_by_nothing_that_cannot_act(self):
-        model = KNOWN["GLM-4.1V"]._replace(parts=("OtherProcessor", "OtherImages", "OtherVideos"))
+        model = KNOWN["GLM-4.1V"]._replace(hf_classes=("OtherProcessor", "OtherImages", "OtherVideos"))
         patches, reasons = gets(model, "on,-media_cache,+fixes")
         self.assertEqual(
             patches & {"glm_media", "glm_checks", "glm_pixels", "byte_pixels", "deep_grey", "expanded_ids"},
@@ -113,7 +113,7 @@ class TestCoverage(TestCase):
             row._replace(state="skipped", reason="it differs") if row.name == carrier else row for row in rows
         ]
         for is_of_the_kind, expected in ((False, ("applies", "")), (True, ("skipped", "it differs"))):
-            model = KNOWN["Qwen3-VL"]._replace(parts=(), **{kind: is_of_the_kind})
+            model = KNOWN["Qwen3-VL"]._replace(hf_classes=(), **{kind: is_of_the_kind})
             found = {row.name: row[1:3] for row in coverage.for_model(patching, rows, model).rows}
             self.assertEqual(found["request_options"], expected)
 
@@ -134,7 +134,7 @@ class TestFaults(TestCase):
     def test_the_warm_up_image_is_no_fault_and_a_real_one_is(self, setting, family):
         from sglang.srt.entrypoints.http_server import MINIMUM_PNG_PICTURE_BASE64
 
-        from sglang_vl_fastpath.patcher import metrics
+        from sglang_vl_fastpath.telemetry import metrics
 
         clear = picture(64, 64).convert("RGBA")
         clear.putalpha(100)

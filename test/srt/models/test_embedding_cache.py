@@ -15,8 +15,9 @@ from parameterized import parameterized
 
 from sglang_vl_fastpath.common import cache_limits
 from sglang_vl_fastpath.common.item_marks import KEEP
-from sglang_vl_fastpath.scheduler import embedding_cache, ranks
-from sglang_vl_fastpath.scheduler.host_rows import HostRows, on_the_device
+from sglang_vl_fastpath.scheduler.embedding import cache as embedding_cache
+from sglang_vl_fastpath.scheduler.embedding import ranks
+from sglang_vl_fastpath.scheduler.embedding.host_rows import HostRows, upload
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -65,7 +66,7 @@ def server_for(family, setting="on", cache=0):
     config = {"image": SMALL, "video": {} if family == "glm4v" else {"min_pixels": 3136}}
     with serving(family, setting, mm_process_config=config) as processor:
         mm_schedule.init_mm_embedding_cache(cache)
-        embedding_cache.forget()
+        embedding_cache.clear()
         yield Server(processor)
 
 
@@ -217,7 +218,7 @@ class TestHostRows(TestCase):
         for _ in range(500):
             key, (first, stop) = rng.randrange(6), sorted(rng.sample(range(41), 2))
             if runs := store.find(key, first, stop):
-                assert_identical(torch.cat(on_the_device(runs, torch.device("cpu"))), rows[key][first:stop])
+                assert_identical(torch.cat(upload(runs, torch.device("cpu"))), rows[key][first:stop])
                 hits += 1
             else:
                 store.keep(key, first, rows[key][first:stop])

@@ -10,9 +10,12 @@ from unittest import mock
 
 from parameterized import parameterized
 
-from sglang_vl_fastpath.processor import disconnects, grid_limit, pixels, workers
-from sglang_vl_fastpath.processor.video import decoding
+from sglang_vl_fastpath.processor import patchify
+from sglang_vl_fastpath.processor.inputs import disconnects
+from sglang_vl_fastpath.processor.validation import grids as grid_limits
+from sglang_vl_fastpath.processor.video import decode as video_decode
 from sglang_vl_fastpath.processor.video.stream import Stream
+from sglang_vl_fastpath.processor.workers import pools
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase
@@ -59,9 +62,9 @@ class TestEventLoop(TestCase):
         self.enterContext(parts.setting("on"))
         self.enterContext(mock.patch("torch.get_num_threads", return_value=2))  # one frame at a time
         self.enterContext(
-            mock.patch.object(decoding, "peak_bytes", lambda job, clip, plan: clip.probe.length)
+            mock.patch.object(video_decode, "peak_bytes", lambda ctx, handle, plan: handle.probe.num_frames)
         )
-        with mock.patch.object(workers, "memory_limit", return_value=memory):
+        with mock.patch.object(pools, "memory_limit", return_value=memory):
             processor = parts.Processor(family, mm_processor_worker_num=count, **options)
         return self.enterContext(contextlib.closing(processor))
 
@@ -208,11 +211,11 @@ class TestEventLoop(TestCase):
     def test_with_one_worker_a_video_still_leaves_the_event_loop(self, family):
         processor, threads = self.processor(family), []
 
-        def spy(*args, make=pixels.of_a_video):
+        def spy(*args, make=patchify.patchify_video):
             threads.append(threading.current_thread().name.partition("_")[0])
             return make(*args)
 
-        with mock.patch.object(pixels, "of_a_video", spy):
+        with mock.patch.object(patchify, "patchify_video", spy):
             processor.prepared([IMAGE], [clip()])
         self.assertEqual(threads, ["fastpath-video"])
         self.assertIsNot(processor.sglang.fastpath.tokenizer, processor.sglang._tokenizer)
@@ -248,7 +251,7 @@ class TestEventLoop(TestCase):
 class TestGridLimit(TestCase):
     @parameterized.expand(product(FAMILIES, ("image", "video")))
     def test_refused(self, family, kind):
-        side = grid_limit.MAX_SIDE
+        side = grid_limits.MAX_SIDE
         grids = [
             [[1, side, side]],
             [[2**40, 0, 0]],

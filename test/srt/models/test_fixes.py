@@ -14,8 +14,8 @@ from parameterized import parameterized
 from PIL import ExifTags, Image, ImageDraw
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as qwen3_resize
 
-from sglang_vl_fastpath.processor import backgrounds
-from sglang_vl_fastpath.processor.video import in_order
+from sglang_vl_fastpath.processor.image import alpha
+from sglang_vl_fastpath.processor.video import packets
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -291,7 +291,7 @@ class TestVideos(FixTestCase):
             assert_identical(self.fixed("long_videos", family, *request, options=options), unlimited)
             with self.assertRaises(ValueError):  # at their full size, the frames are too large to hold
                 self.fixed("long_videos", family, *request)
-            with mock.patch("sglang_vl_fastpath.processor.video.decoding.MOST_FRAMES", 8):
+            with mock.patch("sglang_vl_fastpath.processor.video.decode.MOST_FRAMES", 8):
                 self.assertRaises(ValueError, self.fixed, "long_videos", family, *request, options=options)
 
     @pytest.mark.rare
@@ -385,8 +385,8 @@ class TestAllFixes(FixTestCase):
         request = [png(black_text())], [numbered_clip(20, "mpegts")]
         with (
             serving("qwen3_vl", "exact") as processor,
-            mock.patch.object(backgrounds, "laid_on_a_page", side_effect=AssertionError),
-            mock.patch.object(in_order, "_open", side_effect=AssertionError),
+            mock.patch.object(alpha, "on_a_background", side_effect=AssertionError),
+            mock.patch.object(packets, "_open", side_effect=AssertionError),
         ):
             ours = processor.prepared(*request)
             self.assertIn("qwen_video_stream", parts.used())

@@ -11,7 +11,7 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from sglang_vl_fastpath.scheduler import frame_slices
+from sglang_vl_fastpath.scheduler.embedding import frame_slices
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_within_rounding, distance
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS

@@ -13,8 +13,8 @@ from parameterized import parameterized
 from PIL import Image
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.processor import pillow
-from sglang_vl_fastpath.processor.video import decoding
+from sglang_vl_fastpath.processor.image import pillow
+from sglang_vl_fastpath.processor.video import decode as video_decode
 from sglang_vl_fastpath.processor.video import stream as streaming
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical, assert_same_media
@@ -82,6 +82,8 @@ def odd_clips():
     return [*sized, whole[: len(whole) // 2], holed, b"", b"not a video"]
 
 
+@pytest.mark.also_on("system_ffmpeg", case="test_videos")
+@pytest.mark.also_on("system_ffmpeg", case="mpeg_ts")
 class TestMedia(TestCase):
     def compare(self, family, requests, setting="on,-fixes,-chat_prefix", cached_too=False, **options):
         """Stock's outcomes for (images, videos) requests, after checking ours; and each patch's calls."""
@@ -142,14 +144,14 @@ class TestMedia(TestCase):
     @parameterized.expand([("glm4v", 0), ("qwen3_vl", 3 * 3)])
     def test_streaming_does_not_wake_openmp_for_every_frame(self, family, most):
         """Torch shares out an operator on more than 32,768 elements, except for its resize of bytes."""
-        fill, calls = decoding.frames_of, TorchCalls(larger_than=32768)
+        fill, calls = video_decode.decode_item, TorchCalls(larger_than=32768)
 
         def watched(*args, **kwargs):
             with calls:
                 return fill(*args, **kwargs)
 
         with (
-            mock.patch.object(decoding, "frames_of", watched),
+            mock.patch.object(video_decode, "decode_item", watched),
             mock.patch("torch.get_num_threads", lambda: 48),
         ):
             self.assertEqual(

@@ -23,12 +23,16 @@ import psutil
 import torch
 from parameterized import parameterized
 from PIL import ExifTags
+from transformers import PreTrainedTokenizerBase
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.processor import grid_limit, packing, pixels, prompt, reading
-from sglang_vl_fastpath.processor.cache import entries, sources, visit
-from sglang_vl_fastpath.processor.shared_memory import SHM
-from sglang_vl_fastpath.processor.video import decoding
+from sglang_vl_fastpath.processor import patchify, pipeline
+from sglang_vl_fastpath.processor.cache import cache as media_cache
+from sglang_vl_fastpath.processor.cache.reaper import SHM
+from sglang_vl_fastpath.processor.inputs import digests
+from sglang_vl_fastpath.processor.output import finish
+from sglang_vl_fastpath.processor.validation import grids as grid_limits
+from sglang_vl_fastpath.processor.video import decode as video_decode
 from sglang_vl_fastpath.testing import parts, path
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
@@ -171,12 +175,12 @@ class TestResults(CacheTestCase):
             else:
                 mapped[:] = clips[number]
 
-        def identify(content, original=reading.identify):
-            source = original(content)
+        def digest_file(path, original=digests.digest_file):
+            digest = original(path)
             show(1)
-            return source
+            return digest
 
-        def finish(*given, original=packing.pack):
+        def finish_items(*given, original=finish.finish_items):
             show(0)
             return original(*given)
 
@@ -184,9 +188,9 @@ class TestResults(CacheTestCase):
             right = [processor.prepared(videos=[content]) for content in clips]
         with serving(family, **self.local_files()) as processor:
             with (
-                mock.patch.object(sources, "_MOST_IN_MEMORY", 1 << 20 if size == "small" else 0),
-                mock.patch.object(reading, "identify", identify),
-                mock.patch.object(packing, "pack", finish),
+                mock.patch.object(digests, "_MOST_IN_MEMORY", 1 << 20 if size == "small" else 0),
+                mock.patch.object(digests, "digest_file", digest_file),
+                mock.patch.object(finish, "finish_items", finish_items),
             ):
                 assert_identical(processor.prepared(videos=[str(link)]), right[size == "large"])
             assert_identical([processor.prepared(videos=[content]) for content in clips], right)
@@ -210,7 +214,7 @@ class TestResults(CacheTestCase):
     def test_a_large_video_that_cannot_be_copied_is_served_and_not_kept(self):
         file = Path(self.enterContext(tempfile.TemporaryDirectory()), "clip.mp4")
         file.write_bytes(clip(0))
-        self.enterContext(mock.patch.object(sources, "_MOST_IN_MEMORY", 0))
+        self.enterContext(mock.patch.object(digests, "_MOST_IN_MEMORY", 0))
         self.enterContext(mock.patch("tempfile.TemporaryFile", side_effect=OSError(28, "No space")))
 
         def scenario(processor):
@@ -413,7 +417,7 @@ class TestWork(CacheTestCase):
 
     def test_naming_a_known_image_too_often_is_refused(self):
         for family in ("qwen3_vl", "glm4v"):
-            with serving(family) as processor, mock.patch.object(grid_limit, "MAX_PATCHES", 1000):
+            with serving(family) as processor, mock.patch.object(grid_limits, "MAX_PATCHES", 1000):
                 processor.prepared(IMAGES[:1])
                 with self.assertRaisesRegex(ValueError, "the limit is 1000"):
                     processor.prepared(IMAGES[:1] * 9)
@@ -423,8 +427,8 @@ class TestWork(CacheTestCase):
         one = IMAGES[0] if kind == "images" else clip(1)
         with (
             serving(family) as processor,
-            mock.patch.object(grid_limit, "MAX_PATCHES", 10000),
-            mock.patch.object(pixels, "_in_one_pass", side_effect=AssertionError),
+            mock.patch.object(grid_limits, "MAX_PATCHES", 10000),
+            mock.patch.object(patchify, "patchify_images", side_effect=AssertionError),
             counting_work() as counts,
             self.assertRaisesRegex(ValueError, "the limit is 10000"),
         ):
@@ -435,7 +439,7 @@ class TestWork(CacheTestCase):
     def test_our_own_steps_grow_in_proportion_to_the_images(self, family):
         images, folder = (
             [encode_image(picture(104, 104, n)) for n in range(161)],
-            str(Path(entries.__file__).parents[2]),
+            str(Path(pipeline.__file__).parents[1]),
         )
 
         def steps(processor, some):
@@ -463,11 +467,11 @@ class TestWork(CacheTestCase):
         with serving(family, mm_processor_worker_num=2) as processor:
             processor.prepared(IMAGES[:1])
 
-            def spy(*args, call=prompt.Context.encode, **kwargs):
+            def spy(*args, call=PreTrainedTokenizerBase.encode, **kwargs):
                 threads.append(threading.current_thread() is threading.main_thread())
                 return call(*args, **kwargs)
 
-            with mock.patch.object(prompt.Context, "encode", spy):
+            with mock.patch.object(PreTrainedTokenizerBase, "encode", spy):
                 for text in ("?", "so far " * 2000):
                     processor.prepared(IMAGES[:1], text=processor.family.prompt(1) + text)
             self.assertEqual((threads, processor.cache.hits), ([True, False], 2))
@@ -480,12 +484,12 @@ class TestConcurrency(CacheTestCase):
         """Until `go` is set, every video that is being decoded waits."""
         reached, go = threading.Event(), threading.Event()
 
-        def fill(*args, fill=decoding.frames_of):
+        def fill(*args, fill=video_decode.decode_item):
             reached.set()
             go.wait(60)
             return fill(*args)
 
-        with mock.patch.object(decoding, "frames_of", fill):
+        with mock.patch.object(video_decode, "decode_item", fill):
             try:
                 yield reached, go
             finally:
@@ -561,7 +565,7 @@ class TestConcurrency(CacheTestCase):
     def test_a_logo_does_not_wait_for_a_larger_request_that_has_it_too(self, family):
         reached, go = asyncio.Event(), asyncio.Event()
 
-        async def look_up(*args, original=visit.Visit.look_up):
+        async def look_up(*args, original=media_cache.CacheSession.look_up):
             new = await original(*args)
             if not reached.is_set():
                 reached.set()
@@ -575,7 +579,7 @@ class TestConcurrency(CacheTestCase):
             go.set()
             await large
 
-        with serving(family) as processor, mock.patch.object(visit.Visit, "look_up", look_up):
+        with serving(family) as processor, mock.patch.object(media_cache.CacheSession, "look_up", look_up):
             asyncio.run(scenario(processor))
             self.assertEqual(processor.cache.in_flight, {})
 

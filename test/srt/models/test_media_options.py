@@ -10,7 +10,7 @@ import pytest
 from parameterized import parameterized
 from PIL import Image
 
-from sglang_vl_fastpath.processor import images as image_steps
+from sglang_vl_fastpath.processor.image import sizing
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS, family_named
@@ -85,7 +85,7 @@ class TestImages(FixTestCase):
         images = [png(picture(56, 56, seed)) for seed in range(12)]
         with (
             serving(family, setting) as processor,
-            mock.patch.object(image_steps, "resize", side_effect=AssertionError),
+            mock.patch.object(sizing, "resize", side_effect=AssertionError),
             self.assertRaisesRegex(ValueError, "enlarged to .* by min_pixels"),
         ):
             processor.prepared(images, images_config={"min_pixels": 12845056})

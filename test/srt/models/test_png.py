@@ -11,7 +11,7 @@ import numpy as np
 from parameterized import parameterized
 from PIL import Image, PngImagePlugin
 
-from sglang_vl_fastpath.processor import png
+from sglang_vl_fastpath.processor.image import png
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.samples import encode_image, picture
@@ -33,7 +33,7 @@ def chunks(content):
 
 
 def joined(some):
-    return png.SIGNATURE + b"".join(chunk(*one) for one in some)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*one) for one in some)
 
 
 def by_pillow(content):
@@ -113,14 +113,14 @@ class TestPng(TestCase):
         self.assertIn("png_decoder", used)
 
     def test_which_files_it_takes(self):
-        taken = {name for name, file in variants().items() if png.pixels_of(file) is not None}
+        taken = {name for name, file in variants().items() if png.decode_plain(file) is not None}
         self.assertEqual(taken, {"RGB", "RGBA", "clear", "gamma", "three rows"})
 
     def test_whatever_it_takes_pillow_reads_alike(self):
         rng, taken = random.Random(0), 0
         sound = [encode_image(picture(19, 13).convert(mode), "PNG") for mode in ("RGB", "RGBA")]
         for _ in range(3000):
-            if (pixels := png.pixels_of(content := damaged(rng.choice(sound), rng))) is not None:
+            if (pixels := png.decode_plain(content := damaged(rng.choice(sound), rng))) is not None:
                 assert_identical(pixels, by_pillow(content), content.hex())
                 taken += 1
         self.assertTrue(100 < taken < 1500, taken)

@@ -52,6 +52,7 @@ def main():
 
 
 @pytest.mark.rare
+@pytest.mark.newest_sglang_only
 class TestRanks(TestCase):
     def test_a_half_patched_pair(self):
         folders = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -75,7 +75,7 @@ class TestDecodePositions(TestCase):
             inputs.mrope_position_delta = inputs.mrope_position_delta - 7
             inputs.mrope_position_delta_device_cache = None
 
-    def test_the_lengths_on_the_device_count(self):
+    def test_the_lengths_upload_count(self):
         step = steps.decode_step(steps.decoding_requests(8, random.Random(0)), "cpu", ahead=1)
         self.assertTrue(both(step, "decode_mrope"))
 

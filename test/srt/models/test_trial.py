@@ -14,8 +14,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from releases import options
 from releases.trees import Tree
 from sglang_vl_fastpath.common import known_options
-from sglang_vl_fastpath.patcher.metrics import STOCK_CALLS
-from sglang_vl_fastpath.processor import trial
+from sglang_vl_fastpath.processor.hooks import trial
+from sglang_vl_fastpath.telemetry.metrics import STOCK_CALLS
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS

@@ -8,11 +8,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from parameterized import parameterized
 from PIL import Image, JpegImagePlugin
 
-from sglang_vl_fastpath.processor.video import in_order
+from sglang_vl_fastpath.processor.video import packets
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
 from sglang_vl_fastpath.testing.families import TOWERS
@@ -21,6 +22,8 @@ from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip,
 from support import needs_sglang, outcome
 from support.faults import numbered_clip, serving
 from support.fixes import FixTestCase, features, is_old_line, png
+
+pytestmark = pytest.mark.also_on("system_ffmpeg")
 
 TIMED = ("qwen3_vl", "glm4v", "glm46v")
 REORDERED = [("mpegts", 3, "libx264"), ("avi", 2, "libx264")]
@@ -79,7 +82,7 @@ class TestFrameOrder(FixTestCase):
         clip = numbered_clip(100, format, skip=skip)
         with (
             serving("qwen2_vl", "exact,+frame_order") as processor,
-            mock.patch.object(in_order, "_decoded", wraps=in_order._decoded) as decoded,
+            mock.patch.object(packets, "_decode_packet", wraps=packets._decode_packet) as decoded,
         ):
             ours = outcome(processor.prepared, [], [clip])
             self.assertNotIn("frame_order", parts.used())
@@ -118,7 +121,7 @@ class TestTrimmedVideos(FixTestCase):
     def test_a_clip_that_is_cut_down_to_one_frame(self):
         with (
             serving("qwen2_vl", "on") as processor,
-            mock.patch.object(in_order, "known_times", return_value=[4.4]),
+            mock.patch.object(packets, "known_times", return_value=[4.4]),
         ):
             [[steps, _, _]] = grids(processor.prepared([], [self.CLIP]))
             self.assertLessEqual({"trimmed_videos", "single_frame"}, parts.used())

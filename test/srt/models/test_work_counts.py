@@ -10,9 +10,9 @@ from parameterized import parameterized
 from sglang_vl_fastpath.catalog import summary
 from sglang_vl_fastpath.commands import savings
 from sglang_vl_fastpath.commands.remote import Figures
-from sglang_vl_fastpath.patcher.metrics import Metric
-from sglang_vl_fastpath.scheduler import counting as encoding
-from sglang_vl_fastpath.scheduler import figures
+from sglang_vl_fastpath.scheduler import metrics
+from sglang_vl_fastpath.scheduler.embedding import tower_work
+from sglang_vl_fastpath.telemetry.metrics import Metric
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 from support import TestCase, needs_sglang
@@ -32,7 +32,7 @@ class Counting(TestCase):
 
 class TestEncoding(Counting):
     def test_a_videos_slices_are_one_pass(self):
-        history = encoding.History(4)
+        history = tower_work.History(4)
         for again in (0, 4000):
             for patches in (1600, 1600, 800):
                 history.note("video", "key", 1000, patches)
@@ -53,7 +53,7 @@ class TestAdvice(TestCase):
         **{
             f'{name}_seconds_total{{kind="{kind}"}}': 0
             for name in ("prepare", "saved")
-            for kind in figures.KINDS
+            for kind in metrics.KINDS
         },
         'patches_encoded_total{kind="image"}': 8000,
         'patches_encoded_again_total{kind="image"}': 0,
@@ -120,6 +120,18 @@ class TestPreparing(Counting):
     def test_the_mode_says_which_fixes_are_on(self, setting, expected):
         with parts.setting(setting):
             self.assertEqual(summary.mode_in_force(), expected)
+
+    def test_an_idle_item_is_erased_without_any_request(self):
+        image = encode_image(picture(400, 400))
+        self.enterContext(mock.patch.dict(os.environ, SGLANG_VL_FASTPATH_CACHE_SECONDS="1"))
+        with serving("qwen3_vl", "on") as processor:
+            processor.prepared([image])
+            for _ in range(600):
+                if not processor.cache.store.size:
+                    break
+                time.sleep(0.1)
+            processor.prepared([image])
+        self.assertEqual(self.counts["cache_misses_by_cause", "expired"], 1)
 
     def test_a_miss_is_counted_by_its_cause_and_a_broken_file_by_none(self):
         small, large = (

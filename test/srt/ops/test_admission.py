@@ -2,7 +2,7 @@ import asyncio
 import random
 import unittest
 
-from sglang_vl_fastpath.processor.admission import Admission, Lane
+from sglang_vl_fastpath.processor.workers.admission import Admission, Lane
 
 
 async def settle():

@@ -17,8 +17,8 @@ from parameterized import parameterized
 from sglang_vl_fastpath.common import cache_limits, memory
 from sglang_vl_fastpath.processor.cache import folders
 from sglang_vl_fastpath.processor.cache import store as store_module
-from sglang_vl_fastpath.processor.cache.sources import identify
 from sglang_vl_fastpath.processor.cache.store import Store, segment_of
+from sglang_vl_fastpath.processor.inputs.digests import digest_bytes, digest_file
 from support import TestCase
 
 MIB = 1 << 20
@@ -179,8 +179,6 @@ class TestRemoval(TestCase):
         killed.wait()
         folders.sweep()
         self.assertEqual([os.path.isdir(path) for path in paths], [False, False, True])
-        folders.remove_all_of_this_process()
-        self.assertTrue(os.path.isdir(paths[2]))
         living.communicate("\n")
 
 
@@ -217,4 +215,6 @@ class TestKeys(TestCase):
         [(b"#EXTM3U\nclip.ts",), (b"ffconcat version 1.0",), (b"\n<?xml",), ("/dev/zero",), ("/none",)]
     )
     def test_what_does_not_hold_its_own_frames_has_no_digest(self, content):
-        self.assertIsNone(identify(content).digest)
+        self.assertIsNone(
+            digest_bytes(content) if isinstance(content, bytes) else digest_file(content).digest
+        )

@@ -1,0 +1,212 @@
+"""The methods that our subclass adds to SGLang's processor, and the path of one request through them.
+
+`process` is that path. A request goes to SGLang's own processor in these cases, and in no other:
+
+1. The family's patch is off, or failed its trial in `hooks/install.py`. That holds for every request.
+2. `_parse` returns a reason: the request has preprocessed media, audio or no media, an option that only a
+   later SGLang knows, a list that only SGLang reads, or a prompt without one placeholder for each item.
+3. `artifacts.is_for_sglangs_cache` holds, under `--mm-preprocess-cache-size-mb`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sglang_vl_fastpath.common.media import KINDS
+from sglang_vl_fastpath.processor import artifacts, metrics, pipeline, prompt, setup
+from sglang_vl_fastpath.processor.cache import lifetime
+from sglang_vl_fastpath.processor.context import IdentityScheme, ProcessorState, RequestContext
+from sglang_vl_fastpath.processor.hooks import upstream
+from sglang_vl_fastpath.processor.inputs import disconnects, loading, unknown_options
+from sglang_vl_fastpath.processor.inputs.digests import key_of
+from sglang_vl_fastpath.processor.inputs.fields import is_empty
+from sglang_vl_fastpath.processor.inputs.requests import media_requests
+from sglang_vl_fastpath.processor.models.registry import family_for
+from sglang_vl_fastpath.processor.output import items
+from sglang_vl_fastpath.processor.prompt import ParsedPrompt
+from sglang_vl_fastpath.processor.switches import Switches
+from sglang_vl_fastpath.processor.types import MediaRequest
+from sglang_vl_fastpath.processor.validation import diagnosis, errors, grids
+from sglang_vl_fastpath.processor.validation.output import check_output, check_request
+from sglang_vl_fastpath.processor.video import frames
+
+RunStock = Callable[[], Awaitable[upstream.Output]]  # has SGLang's own processor prepare the request
+
+if TYPE_CHECKING:
+    SglangProcessor = Any  # the class that follows ours in the subclass's bases
+else:
+    SglangProcessor = object
+
+
+class FastpathProcessor(SglangProcessor):
+    """`hooks/install.py` puts this before SGLang's class. While its patch is off, each method is SGLang's."""
+
+    fastpath: ProcessorState | None = None  # the scheduler's copy of the processor has none
+    fastpath_switches: Callable[[], Switches | None] = staticmethod(
+        lambda: None
+    )  # None while the patch is off
+    _fastpath_setting: str | None = None
+
+    async def process_mm_data_async(
+        self,
+        image_data: object,
+        input_text: str | list[int],
+        request_obj: upstream.Request,
+        *args: object,
+        **kwargs: object,
+    ) -> upstream.Output:
+        run_stock = functools.partial(
+            super().process_mm_data_async, image_data, input_text, request_obj, *args, **kwargs
+        )
+        switches = self.fastpath_switches() if self.fastpath else None
+        # SGLang's own cache does not know the fixes, and `apply` can change them while a processor lives.
+        setting = switches.setting if switches else None
+        if setting != self._fastpath_setting:
+            self._fastpath_setting = setting
+            self.mm_preprocess_cache.clear()
+        if switches is None or self.fastpath is None:
+            return await run_stock()
+        ctx = setup.request_context(self.fastpath, self, switches, input_text, image_data, request_obj)
+        with errors.naming_the_row(request_obj):
+            return await process(ctx, run_stock)
+
+    def process_and_combine_mm_data(self, *args: object, **kwargs: object) -> object:
+        """Turns a StopIteration on SGLang's own path into a 400. In a future it would hang the request."""
+        if self.fastpath_switches() is None:
+            return super().process_and_combine_mm_data(*args, **kwargs)
+        with contextlib.suppress(StopIteration):
+            return super().process_and_combine_mm_data(*args, **kwargs)
+        raise ValueError("The prompt has more image or video placeholders than the request has media.")
+
+    def compute_mrope_positions(self, input_ids: Sequence[int], mm_items: list[upstream.Item]) -> object:
+        """Returns the positions for a request that reached the scheduler without any.
+
+        Stock forgets Qwen2.5-VL's timing here, and all but GLM's last image and video. It also looks for pad
+        tokens in ids whose pads the scheduler has already replaced by hashes.
+        """
+        switches = self.fastpath_switches()
+        if switches and "fallback_positions" in switches:
+            ids = list(input_ids)
+            for item in mm_items:
+                pad_id = self.mm_tokens.get_token_id_by_modality(item.modality)
+                for first, last in item.offsets or ():
+                    ids[first : last + 1] = [pad_id] * (last + 1 - first)
+            data = items.position_data(mm_items)
+            family = family_for(self.hf_config, self._processor)
+            if ids != list(input_ids) or items.TIMING in data or family.stock_forgets_grids(mm_items):
+                switches.count_fast("fallback_positions")
+                return family.positions(self, torch.tensor(ids, device="cpu"), [], data)
+        return super().compute_mrope_positions(input_ids, mm_items)
+
+    def shutdown(self) -> None:
+        if self.fastpath:
+            self.fastpath.workers.close()
+            if self.fastpath.cache:
+                lifetime.close(self.fastpath.cache)
+            self.fastpath = None
+        super().shutdown()
+
+
+async def process(ctx: RequestContext, run_stock: RunStock) -> upstream.Output:
+    """Returns SGLang's result for one request, from our path if that covers the request."""
+    ctx.switches.count_fast("checks")
+    with diagnosis.naming_the_cause(ctx):
+        check_request(ctx)
+        parsed = await _parse(ctx)
+        if isinstance(parsed, str):
+            _count_fallback(ctx, parsed)
+            return await _process_in_sglang(ctx, run_stock)
+        requests, parsed_prompt = parsed
+
+        if await artifacts.is_for_sglangs_cache(ctx, requests, parsed_prompt):
+            reason = "--mm-preprocess-cache-size-mb gives requests without a video to SGLang"
+            ctx.switches.count_fallback("chat_prefix", reason)
+            ctx.switches.count_fallback("embedding_cache", reason)
+            with contextlib.suppress(errors.SeveralPages):  # SGLang's cache has one image for each file
+                return await _process_in_sglang(ctx, run_stock)
+
+        work = _process_here(ctx, requests, parsed_prompt)
+        if ctx.media["video"] and ctx.switches.use("media"):
+            work = disconnects.while_connected(ctx.request, work)
+        output = await work
+        check_output(ctx, output)
+        return items.send(ctx, output)
+
+
+async def _parse(ctx: RequestContext) -> tuple[list[MediaRequest], ParsedPrompt] | str:
+    """Returns the request's items and its prompt, or the reason why SGLang's processor serves it."""
+    has_audio = not is_empty(ctx.request.audio_data)
+    if ctx.preprocessed or has_audio or not ctx.has_prompt or not any(ctx.media.values()):
+        return "the media is preprocessed, or is neither images nor videos"
+    if option := unknown_options.in_request(ctx):
+        return f"the request sets {option}, an option of SGLang's that we do not know"
+    requests = [request for kind in KINDS for request in media_requests(ctx, kind)]
+    if not frames.are_covered(ctx, requests):
+        return "a video is a list in a form that only SGLang reads"
+    parsed = await ctx.workers.start_text_work(prompt.length_of(ctx), prompt.parse, ctx)
+    if parsed is None:
+        return "the prompt does not have one placeholder for each image and video"
+    return requests, parsed
+
+
+def _count_fallback(ctx: RequestContext, reason: str) -> None:
+    ctx.switches.count_fallback("processor", reason)
+    ctx.switches.count_fallback("media_cache")
+    if ctx.media["video"]:
+        ctx.switches.count_fallback("media")
+
+
+async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock) -> upstream.Output:
+    """Returns the result of SGLang's own processor, once it has passed our checks."""
+    if ctx.switches.use("grid_limit"):
+        grids.check_preprocessed(ctx.preprocessed)
+    output = await run_stock()
+    try:
+        check_output(ctx, output)
+    except BaseException:
+        items.discard(ctx, output)
+        raise
+    return output
+
+
+async def _process_here(
+    ctx: RequestContext, requests: list[MediaRequest], parsed: ParsedPrompt
+) -> upstream.Output:
+    """Returns the result of our own path: the pipeline, then the prompt, then SGLang's items."""
+    ctx.switches.count_fast("chat_prefix")
+    if parsed.has_bare_pads:
+        # An item's positions then depend on what follows it, so no other prompt may share its identity.
+        ctx = replace(ctx, tenant=key_of("prompt", ctx.tenant, ctx.prompt))
+
+    # 1. Prepare the media, while a long prompt is tokenised in a thread.
+    length = prompt.length_of(ctx)
+    tokenizing = ctx.workers.start_text_work(length, prompt.tokenize, ctx, parsed)
+    loader = artifacts.ArtifactLoader(ctx) if ctx.is_artifact_path else loading.Loader(ctx)
+    prepared = await pipeline.prepare(ctx, requests, loader.load, splits_pages=not parsed.is_expanded)
+    if len(prepared.requests) > len(requests):
+        parsed = await ctx.workers.start_text_work(length, prompt.with_pages, ctx, parsed, prepared.requests)
+        tokenizing = ctx.workers.start_text_work(length, prompt.tokenize, ctx, parsed)
+
+    # 2. Give each placeholder as many tokens as its item has.
+    order = prompt.item_order(ctx, parsed)
+    in_order = [prepared.metadata[index] for index in order]
+    short_ids = await tokenizing
+    length = prompt.length_to_expand(ctx, short_ids, in_order)
+    expanded = await ctx.workers.start_text_work(length, prompt.expand, ctx, parsed, short_ids, in_order)
+    ctx.switches.count_fast(*expanded.fixes)
+    if len(expanded.ids) < ctx.state.context_length:  # SGLang refuses a longer prompt, which saves nothing
+        metrics.count_savings(prepared.saved_seconds)
+
+    # 3. Build SGLang's result. Its prefix cache finds a chat's earlier turns only in the prompt's order.
+    groups = (
+        [(index,) for index in order] if ctx.identity_scheme is IdentityScheme.PER_ITEM else prepared.items
+    )
+    spans_of = dict(zip(order, expanded.spans))
+    placed = [
+        (prepared.items[group], [span for index in group for span in spans_of[index]]) for group in groups
+    ]
+    return items.build_output(ctx, expanded.ids, placed)

@@ -1,0 +1,1 @@
+"""The log and the Prometheus metrics, which every other folder may use."""
