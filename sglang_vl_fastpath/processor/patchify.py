@@ -214,7 +214,7 @@ def _value_table(ctx: RequestContext, config: HfProcessorConfig) -> torch.Tensor
 def _byte_table(ctx: RequestContext, config: HfProcessorConfig) -> bytes:
     """Returns what the scheduler needs to expand bytes.
 
-    An image is sent once, and there fills its time step.
+    An image is sent as one frame, which the scheduler repeats to fill a time step.
     """
     repeats = config.temporal_patch_size if config.kind == "image" else 1
     return Table(_value_table(ctx, config), repeats).pack()

@@ -8,6 +8,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -74,6 +75,7 @@ async def prepare(
         # 5. Decode, resize and cut into patches. Videos first wait until there is memory for them.
         for item in await _decode(ctx, planned):
             found[item.keys[0]] = item
+        planned = [replace(item, handle=None) for item in planned]  # frees the decoders and full-size images
 
         # 6. Form SGLang's items, give each its identity, and keep the new ones in the cache.
         metadata = [found[key].metadata_of(key) for key in keys]

@@ -2,9 +2,10 @@
 
 `process` is that path. A request goes to SGLang's own processor in these cases, and in no other:
 
-1. The family's patch is off, or failed its trial in `hooks/install.py`. That holds for every request.
+1. The family's patch is off, or `hooks/install.py` turned it off at the start: for another processor class or
+   device, in token space, on the Rust server, or after a failed trial. That holds for every request.
 2. `_parse` returns a reason: the request has preprocessed media, audio or no media, an option that only a
-   later SGLang knows, a list that only SGLang reads, or a prompt without one placeholder for each item.
+   later SGLang knows, a list that only SGLang reads, or a prompt that `prompt.parse` leaves to it.
 3. `artifacts.is_for_sglangs_cache` holds, under `--mm-preprocess-cache-size-mb`.
 """
 
@@ -132,9 +133,7 @@ async def process(ctx: RequestContext, run_stock: RunStock) -> upstream.Output:
         work = _process_here(ctx, requests, parsed_prompt)
         if ctx.media["video"] and ctx.switches.use("media"):
             work = disconnects.while_connected(ctx.request, work)
-        output = await work
-        check_output(ctx, output)
-        return items.send(ctx, output)
+        return items.send(ctx, await work)
 
 
 async def _parse(ctx: RequestContext) -> tuple[list[MediaRequest], ParsedPrompt] | str:
@@ -149,7 +148,7 @@ async def _parse(ctx: RequestContext) -> tuple[list[MediaRequest], ParsedPrompt]
         return "a video is a list in a form that only SGLang reads"
     parsed = await ctx.workers.start_text_work(prompt.length_of(ctx), prompt.parse, ctx)
     if parsed is None:
-        return "the prompt does not have one placeholder for each image and video"
+        return "the prompt's placeholders do not match its media, or need a fix that is off"
     return requests, parsed
 
 
@@ -198,8 +197,6 @@ async def _process_here(
     length = prompt.length_to_expand(ctx, short_ids, in_order)
     expanded = await ctx.workers.start_text_work(length, prompt.expand, ctx, parsed, short_ids, in_order)
     ctx.switches.count_fast(*expanded.fixes)
-    if len(expanded.ids) < ctx.state.context_length:  # SGLang refuses a longer prompt, which saves nothing
-        metrics.count_savings(prepared.saved_seconds)
 
     # 3. Build SGLang's result. Its prefix cache finds a chat's earlier turns only in the prompt's order.
     groups = (
@@ -209,4 +206,10 @@ async def _process_here(
     placed = [
         (prepared.items[group], [span for index in group for span in spans_of[index]]) for group in groups
     ]
-    return items.build_output(ctx, expanded.ids, placed)
+    output = items.build_output(ctx, expanded.ids, placed)
+
+    # 4. Check it. Only a request that is served has saved anything, and SGLang refuses one that is too long.
+    check_output(ctx, output)
+    if len(expanded.ids) < ctx.state.context_length:
+        metrics.count_savings(prepared.saved_seconds)
+    return output

@@ -66,7 +66,11 @@ def length_of(ctx: RequestContext) -> int:
 
 
 def parse(ctx: RequestContext) -> ParsedPrompt | None:
-    """Returns None for a prompt that is left to SGLang, which will refuse it or leave media out."""
+    """Returns the parsed prompt, or None to leave it to SGLang.
+
+    That is so if its placeholders do not match its media, or if it has `<image>`, expanded pad tokens or ids
+    that tokenise differently, and the fix for that is off.
+    """
     if isinstance(ctx.prompt, str):
         text, sent_ids = ctx.prompt, None
     else:

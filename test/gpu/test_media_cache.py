@@ -107,7 +107,7 @@ class TestMediaCache(TestCase):
                 ids, inputs = path.deliver(processor, asyncio.run(request(processor, **media)))
                 with counting() as counts:
                     turns.append((path.embed(model, (ids, inputs, 0, len(ids))), counts))
-                embedding_cache.store().unsettled.join()
+                embedding_cache.store().to_unpin.join()
                 self.assertEqual(embedding_cache.store().size > 0, len(turns) > 1)
         _, (made, keeping), (found, hitting) = turns
         self.assertEqual(calls, [0, 1])
@@ -120,14 +120,14 @@ class TestMediaCache(TestCase):
         kept = HostRows(budget=4 * rows.nbytes, lifetime=60)
         for key in "abc":
             kept.keep(key, 0, rows)
-        kept.unsettled.join()
+        kept.to_unpin.join()
 
         def pins_for(key):
             with mock.patch.object(
                 torch.Tensor, "pin_memory", autospec=True, side_effect=torch.Tensor.pin_memory
             ) as pin:
                 assert_identical(upload(kept.find(key, 0, len(rows)), device), [rows])
-            kept.unsettled.join()
+            kept.to_unpin.join()
             return pin.call_count
 
         self.assertEqual(

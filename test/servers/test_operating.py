@@ -130,7 +130,7 @@ class TestReports(ServerTestCase):
                 server.post("/generate", video | {"text": video["text"] + more}).status_code, 400
             )
             grown = scrape(server) - before
-            self.assertEqual((grown["cache_hits_total",], grown["fast_calls_total", "media_cache"]), (1, 0))
+            self.assertEqual((grown["cache_hits_total",], grown["saved_seconds_total", "video"]), (1, 0))
         server.post("/flush_cache?timeout=60").raise_for_status()
         self.assertEqual(scrape(server)["cache_bytes",], 0)
 

@@ -69,7 +69,7 @@ class CacheSession:
     async def look_up(self, keys: Sequence[str]) -> dict[str, PreparedItem]:
         """Returns the items that are cached or that another request has just prepared.
 
-        This one owes the rest.
+        This request must prepare the others, and other requests may wait for it.
         """
         found = self._read(keys)
         self._miss_reasons.note_use(found)

@@ -4,6 +4,7 @@ A worker holds a lock on its folder while it lives. Unlike a process id, that al
 a server in another container which shares /dev/shm.
 """
 
+import atexit
 import contextlib
 import fcntl
 import os
@@ -20,8 +21,9 @@ _PREFIX = "sglang_vl_fastpath-"
 
 
 class Folder:
-    """One worker's folder, named `<prefix><pid namespace>-<server's pid>-<worker's pid>-<reaper's
-    tag><random>`.
+    """One worker's folder.
+
+    Its name is `<prefix><pid namespace>-<server's pid>-<worker's pid>-<reaper's tag><random>`.
     """
 
     def __init__(self, server: int) -> None:
@@ -47,6 +49,18 @@ def sweep() -> None:
                 shutil.rmtree(path)
             finally:
                 os.close(lock)
+
+
+@atexit.register
+def remove_all_of_this_server() -> None:
+    """Removes this process's folders and those of its workers, which SGLang ends with SIGKILL.
+
+    The reapers cannot be relied on for that: if the server is a container's first process, they end with it.
+    """
+    for path in _own_folders(_namespace_prefix()):
+        _, _, server, worker, *_ = path.name.split("-")
+        if str(os.getpid()) in (server, worker):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _namespace_prefix() -> str:

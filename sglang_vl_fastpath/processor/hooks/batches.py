@@ -51,4 +51,6 @@ def _options_by_row(batch: upstream.Batch, kind: Kind) -> list[SentOptions]:
         elif len(values) == len(rows) and (is_nested or not fits_each_row):
             for row, count, value in zip(rows, counts, values):
                 row[name] = value if fields.is_listed(name, value) else [value] * count
+    for row in rows:
+        row.update({name: fields.as_listed(name, values) for name, values in row.items()})
     return rows

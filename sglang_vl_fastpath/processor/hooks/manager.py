@@ -1,9 +1,10 @@
 """The wrappers around SGLang's tokenizer manager."""
 
 import asyncio
+import os
 
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.processor.cache import lifetime
+from sglang_vl_fastpath.processor.cache import folders, lifetime
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.inputs import disconnects
 
@@ -33,6 +34,13 @@ async def flush_cache(site: Site, self: upstream.Flushing, *args: object, **kwar
         return await site.original(self, *args, **kwargs)
     finally:
         await _erase_media(self.mm_processor)  # the scheduler may have waited for requests that brought more
+
+
+def kill_process_tree(site: Site, parent_pid: int | None, *args: object, **kwargs: object) -> object:
+    """Erases the prepared media before SGLang stops. Its SIGKILL leaves no process the time for that."""
+    if parent_pid in (None, os.getpid()):
+        folders.remove_all_of_this_server()
+    return site.original(parent_pid, *args, **kwargs)
 
 
 async def _erase_media(processor: object) -> None:

@@ -251,6 +251,7 @@ PROCESSOR_PATCHES = (
             wraps={
                 f"{_TRANSPORT}:_wrap_tensor_or_list": hook_adapter("transport:wrap_feature"),
                 f"{MANAGER}:TokenizerManager.flush_cache": hook_adapter("manager:flush_cache"),
+                f"{MANAGER}:kill_process_tree": hook_adapter("manager:kill_process_tree"),
             },
             reads=protocols("Transport", "Flushing", "Manager"),
         ),

@@ -349,6 +349,7 @@ class Flushing(Protocol):
 @defined_in(_MANAGER)
 class Manager(Protocol):
     TokenizerManager: type
+    kill_process_tree: Callable[..., None]
 
 
 # An encoder server

@@ -79,7 +79,8 @@ def page_sizes(content: object) -> dict[int, SizeHW]:
     image = open_file(content)
     if image is None:
         return {}
-    return dict.fromkeys(_seek_each_page(image), (image.height, image.width))
+    # Each step of the iterator moves `image` to another page, so its size is read anew.
+    return {number: image.size[::-1] for number in _seek_each_page(image)}
 
 
 def seek_only_page(switches: Switches, image: Image.Image) -> int:

@@ -83,6 +83,11 @@ def is_listed(name: str, value: object) -> bool:
     return name == "size" and len(value) != 2  # two numbers are a height and a width
 
 
+def as_listed(name: str, values: list[Any]) -> list[Any]:
+    """Returns one value for each item, in a form in which two sizes do not pass for a height and a width."""
+    return [[value] if name == "size" and type(value) in (int, float) else value for value in values]
+
+
 def _is_set(name: str, value: object) -> bool:
     if isinstance(value, list):
         return bool(value)

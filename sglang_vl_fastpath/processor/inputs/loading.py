@@ -40,9 +40,7 @@ _CAUSES = {
 
 
 class Loader:
-    """Loads one request's items. Equal bytes are held once, and a file is read once however often it is
-    named.
-    """
+    """Loads one request's items. With a cache, a URL's bytes or a file that it names twice are held once."""
 
     def __init__(self, ctx: RequestContext) -> None:
         self._ctx = ctx

@@ -170,7 +170,7 @@ def _unpack_size(size: object) -> SentOptions:
     """
     if isinstance(size, int | float):
         size = [size]
-    if isinstance(size, list | tuple):
+    if isinstance(size, list | tuple) and len(size) <= len(_SIDES):
         size = dict(zip(_SIDES, size))
     options = without_empty_limits(size) if isinstance(size, Mapping) else {"size": size}
     _sides_as_max_pixels(options, _SIDES)

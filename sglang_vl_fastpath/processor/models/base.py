@@ -87,9 +87,7 @@ class ModelFamily(ABC):
     def with_server_limits(
         self, config: ServerConfig, options: MediaOptions
     ) -> tuple[MediaOptions, frozenset[str]]:
-        """Returns an item's options with the server's limits that stock cannot follow, and the
-        fix for that.
-        """
+        """Returns the options with those of the server's limits that stock cannot follow, and the fixes used."""
         return options, frozenset()
 
     @abstractmethod

@@ -74,7 +74,7 @@ class Workers:
     async def run_off_the_loop(self, function: Callable[[], _T]) -> _T:
         """Runs work for the GPU in SGLang's workers or in our one thread.
 
-        A second would halve the throughput.
+        Two threads on the GPU would halve the throughput.
         """
         if self._run_in_sglangs_workers:
             return await self.run_as_stock(function)

@@ -22,7 +22,8 @@ from sglang_vl_fastpath.scheduler.embedding.known_rows import RunTower
 from sglang_vl_fastpath.scheduler.metrics import PASSES_SAVED
 from sglang_vl_fastpath.scheduler.upstream import Encode, Item
 
-BUDGET = 8192  # the most tokens in a call of the tower, but for two steps. It is an H100's default chunk
+# The most tokens in one call of the tower, unless two time steps have more. It is an H100's default chunk.
+BUDGET = 8192
 
 FIRST_PATCH = "fastpath_first_patch"  # in a slice's data: where it starts in its video
 

@@ -1,4 +1,8 @@
-"""Keeps a tower's output in host memory, within a budget. The scheduler's thread never waits for a copy."""
+"""Keeps a tower's output in host memory, within a budget.
+
+Rows leave the GPU on a side stream, into pinned memory. A thread moves those used longest ago to pageable
+memory. The scheduler's thread copies only when it finds rows there, and pins them again.
+"""
 
 import functools
 import queue
@@ -22,7 +26,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30  # seconds between two looks for what
 
 @dataclass(eq=False)
 class Piece:
-    """Consecutive rows of one item. A piece has settled once it is in pageable memory of its own."""
+    """Consecutive rows of one item."""
 
     first: int
     rows: torch.Tensor
@@ -47,8 +51,8 @@ class HostRows:
         self._most_pinned = min(_MOST_PINNED, budget // 2)
         self._pinned: OrderedDict[weakref.ref[Piece], int] = OrderedDict()  # sizes, least recently used first
         self._pinned_bytes = 0
-        self.unsettled: queue.Queue[Piece] = queue.Queue()
-        threading.Thread(target=self._settle, name="fastpath-embeddings", daemon=True).start()
+        self.to_unpin: queue.Queue[Piece] = queue.Queue()
+        threading.Thread(target=self._unpin_queued, name="fastpath-embeddings", daemon=True).start()
         self.report()
 
     @property
@@ -85,7 +89,7 @@ class HostRows:
             if piece.gpu:
                 self._keep_pinned(piece)
             else:
-                self._unsettle(piece)
+                self._queue_unpinning(piece)
         self.report()
 
     def clear(self) -> None:
@@ -102,7 +106,7 @@ class HostRows:
         size = 1 << (piece.rows.nbytes - 1).bit_length()  # as torch rounds a pinned block
         if size > self._most_pinned:
             if piece.rows.is_pinned():
-                self._unsettle(piece)
+                self._queue_unpinning(piece)
             return
         if not piece.rows.is_pinned():
             piece.rows = piece.rows.pin_memory()
@@ -112,23 +116,23 @@ class HostRows:
             reference, size = self._pinned.popitem(last=False)
             self._pinned_bytes -= size
             if oldest := reference():
-                self._unsettle(oldest)
+                self._queue_unpinning(oldest)
 
-    def _unsettle(self, piece: Piece) -> None:
+    def _queue_unpinning(self, piece: Piece) -> None:
         with self._lock:
             self._in_transit += piece.rows.nbytes
-        self.unsettled.put(piece)
+        self.to_unpin.put(piece)
 
-    def _settle(self) -> None:
+    def _unpin_queued(self) -> None:
         """Moves pieces to pageable memory, and lets items expire. Runs in a thread of its own."""
         pause = min(max(self._lifetime / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         while True:
             try:
-                self._move_to_plain_memory(self.unsettled.get(timeout=pause))
+                self._unpin(self.to_unpin.get(timeout=pause))
             except queue.Empty:
                 self.report()
 
-    def _move_to_plain_memory(self, piece: Piece) -> None:
+    def _unpin(self, piece: Piece) -> None:
         rows = piece.rows
         try:
             if piece.copied:
@@ -140,7 +144,7 @@ class HostRows:
             logger.warning("a kept embedding stays in pinned memory: %r", error)
         with self._lock:
             self._in_transit -= rows.nbytes
-        self.unsettled.task_done()
+        self.to_unpin.task_done()
 
 
 def upload(runs: Sequence[Run], device: torch.device) -> list[torch.Tensor]:

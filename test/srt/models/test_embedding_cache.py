@@ -229,7 +229,7 @@ class TestHostRows(TestCase):
     def test_an_idle_store_lets_go_of_the_towers_memory_and_then_of_its_own(self):
         store, rows = HostRows(1 << 20, 0.5), torch.ones(8, 8)
         store.keep("item", 0, rows[:2])
-        store.unsettled.join()
+        store.to_unpin.join()
         [(_, _, piece)] = store.find("item", 0, 2)
         self.assertEqual(piece.rows.untyped_storage().nbytes(), rows[:2].nbytes)
         deadline = time.monotonic() + 30
