@@ -50,9 +50,7 @@ def for_model(engine: Engine, rows: Sequence[Status], model: Model) -> Coverage:
 def _lost_carriers(engine: Engine, rows: Sequence[Status], model: Model) -> dict[str, Status]:
     """For each patch that needs another only on this kind of server, that one's row if it is skipped."""
     needed = {"encoder_pipeline": model.on_an_encoder, "encoder_requests": model.has_encoders}
-    needed |= dict.fromkeys(
-        ("batch_rows", "chat_requests", "responses_requests", "request_bodies"), not model.on_an_encoder
-    )
+    needed |= dict.fromkeys(("batch_rows", "request_bodies"), not model.on_an_encoder)
     lost = (row for row in rows if needed.get(row.name) and row.state == "skipped")
     return {name: row for row in lost for name in engine.record(row.name).carries}
 

@@ -72,7 +72,7 @@ async def is_for_sglangs_cache(
     """
     if not (ctx.is_artifact_path and ctx.sglang_processor.mm_preprocess_cache.enabled):
         return False
-    if parsed.fixes or any(request.fixes for request in requests):
+    if ctx.hashes_tenant or parsed.fixes or any(request.fixes for request in requests):
         return False
     has_loose_base64 = await ctx.workers.load(lambda: any(data_urls.tidied(item.url) for item in requests))
     return not has_loose_base64

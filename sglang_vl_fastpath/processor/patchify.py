@@ -76,11 +76,11 @@ def _prepared(item: PlannedItem, feature: _Feature, cost: float) -> PreparedItem
 
 
 def _image_features(ctx: RequestContext, images: Sequence[Pixels], plans: Sequence[Plan]) -> list[_Feature]:
-    config = plans[0].processor_config  # all images of a request have the same
+    config = plans[0].processor_config  # those of a request's images differ only in their floor
     are_rgb = all(_is_8_bit_rgb(image) and plan.num_patches for image, plan in zip(images, plans))
     # Bytes hold an image's frame once, so bounds that count it twice must be divisible.
     has_odd_bounds = config.bounds_count_all_frames and any(
-        bound % config.temporal_patch_size for bound in config.pixel_bounds
+        bound % config.temporal_patch_size for plan in plans for bound in plan.processor_config.pixel_bounds
     )
     as_bytes = are_rgb and not has_odd_bounds and _sends_bytes(ctx, config)
     if _uses_one_pass(ctx, config, images, are_rgb, as_bytes):
@@ -105,7 +105,8 @@ def _image_features(ctx: RequestContext, images: Sequence[Pixels], plans: Sequen
         stays_on_gpu = placement.keeps_features_on_gpu and gpu_bytes <= room
         if stays_on_gpu:
             room -= gpu_bytes
-        features += _by_transformers(ctx, config, images[batch], device, as_bytes, stays_on_gpu, {})
+        own_config = plans[batch.start].processor_config
+        features += _by_transformers(ctx, own_config, images[batch], device, as_bytes, stays_on_gpu, {})
     return features
 
 
@@ -118,7 +119,8 @@ def _batches_for_gpu(plans: Sequence[Plan]) -> Iterator[slice]:
     total = 0
     for index, plan in enumerate(plans):
         cost = _gpu_bytes_to_resize(plan)
-        if index > start and total + cost > GPU_BYTES_A_CALL:
+        has_other_config = plan.processor_config is not plans[start].processor_config
+        if index > start and (has_other_config or total + cost > GPU_BYTES_A_CALL):
             yield slice(start, index)
             start, total = index, 0
         total += cost

@@ -158,12 +158,14 @@ def _check_sizes(
         grids.check_total(sum(patches[key] for key in keys))
 
     enlarged_tokens = 0
-    for plan in (item.plan for item in planned if item.plan.kind == "image"):
-        if plan.pre_resize and math.prod(plan.pre_resize.size_hw) > math.prod(plan.source_hw):
-            enlarged_tokens += math.prod(plan.size_hw) // plan.processor_config.factor**2
+    for item in planned:
+        plan = item.plan
+        is_enlarged = plan.pre_resize and math.prod(plan.pre_resize.size_hw) > math.prod(plan.source_hw)
+        if is_enlarged and (plan.kind == "image" or item.media.request.options.is_set):
+            enlarged_tokens += plan.num_patches // plan.processor_config["merge_size"] ** 2
     if enlarged_tokens > ctx.state.context_length:
         raise ValueError(
-            f"The images would be enlarged to {enlarged_tokens} tokens, as by min_pixels. "
+            f"The media would be enlarged to {enlarged_tokens} tokens, as by min_pixels or resized_height. "
             f"The context holds {ctx.state.context_length}."
         )
 

@@ -23,6 +23,7 @@ class VideoProbe:
     fixes: frozenset[str] = frozenset()  # the fixes that have acted so far
     stored_hw: SizeHW | None = None  # the size at which it is decoded, if its pixels are not square
     flip_axis: int | None = None  # the axis to mirror after decoding, counted from the last
+    is_sized: bool = False  # whether these are frames that qwen-vl-utils has resized already
 
     @property
     def duration(self) -> float:

@@ -166,6 +166,8 @@ async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock) -> upstre
     output = await run_stock()
     try:
         check_output(ctx, output)
+        if ctx.hashes_tenant and ctx.switches.use("request_options"):
+            raise ValueError("On this route, cache_salt needs media that is not preprocessed.")
     except BaseException:
         items.discard(ctx, output)
         raise

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
-from operator import countOf
 from typing import NamedTuple
 
 import numpy as np
@@ -197,11 +196,11 @@ def _has_bare_pads(ctx: RequestContext, parsed: ParsedPrompt) -> bool:
             continue
         start_token, _ = family.record.marks[kind]
         if ids:
-            start_id = ctx.state.tokenizer.convert_tokens_to_ids(start_token)
-            marked = countOf(pairwise(ids), (start_id, family.pad_id(kind)))
-        else:
-            marked = parsed.text.count(start_token + family.pad_token(kind))
-        if marked != number:
+            pad_id = family.pad_id(kind)
+            sound = (ctx.state.tokenizer.convert_tokens_to_ids(start_token), pad_id)
+            if any(token == pad_id and before not in sound for before, token in pairwise([None, *ids])):
+                return True
+        elif parsed.text.count(start_token + family.pad_token(kind)) != number:
             return True
     return False
 

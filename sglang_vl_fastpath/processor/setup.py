@@ -12,7 +12,7 @@ from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.processor.context import IdentityScheme, Placement, ProcessorState, RequestContext
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.image import png
-from sglang_vl_fastpath.processor.inputs.fields import items_in, tenant_of
+from sglang_vl_fastpath.processor.inputs.fields import has_salt_that_sglang_lacks, items_in, tenant_of
 from sglang_vl_fastpath.processor.models.base import ModelFamily, ServerConfig
 from sglang_vl_fastpath.processor.models.registry import family_for
 from sglang_vl_fastpath.processor.switches import Switches
@@ -92,6 +92,7 @@ def request_context(
         prompt=prompt,
         is_artifact_path=is_artifact_path,
         tenant=tenant_of(request),
+        hashes_tenant=has_salt_that_sglang_lacks(request),
     )
 
 

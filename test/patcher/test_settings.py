@@ -51,8 +51,11 @@ class TestSettings(unittest.TestCase):
     @parameterized.expand(
         [
             ("off,+cu_seqlens", set()),
-            ("off,+glm_pixels", {"processor_choice", "glm_processor"}),
-            ("off,+qwen_checks", {"processor_choice", "qwen_processor", "encoder_pipeline"}),
+            ("off,+glm_pixels", {"processor_choice", "glm_processor", "batch_rows", "request_bodies"}),
+            (
+                "off,+qwen_checks",
+                {"processor_choice", "qwen_processor", "encoder_pipeline", "batch_rows", "request_bodies"},
+            ),
         ]
     )
     def test_shared_wrappers_are_in_place_only_for_a_stage_that_is_on(self, setting, expected):

@@ -1,7 +1,6 @@
-"""A generating, an embedding and a reranking server each start under `on,strict`, with SGLang's warm-up."""
+"""A fine-tune starts under `on,strict`, with SGLang's warm-up. `test_route_contract.py` has other servers."""
 
 import pytest
-from transformers import AutoTokenizer
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import family_named
@@ -11,27 +10,6 @@ from support.forked import ForkedServer
 from support.servers import QUICK_BOOT, ServerTestCase, ask, flush
 
 IMAGES = [data_url(encode_image(picture(280, 280, seed))) for seed in range(2)]
-# As a reranker's template does, it renders a query and a document, and no chat's messages.
-RERANKER = """<|im_start|>system
-The answer can only be "yes" or "no".<|im_end|>
-<|im_start|>user
-{% for side in (query, document) %}{% for part in side or () %}
-{%- if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>
-{%- elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>
-{%- else %}{{ part.text }}{% endif -%}
-{% endfor %}
-{% endfor %}<|im_end|>
-<|im_start|>assistant
-"""
-
-
-def reranker():
-    model = edited_checkpoint("qwen3_vl", weights=True)
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.add_tokens(["yes", "no"])
-    tokenizer.chat_template = RERANKER
-    tokenizer.save_pretrained(model)
-    return model
 
 
 @pytest.mark.also_on("older_sglang_rarely")
@@ -74,20 +52,3 @@ class TestDeployments(ServerTestCase):
             ask(server, longer)
             self.assertLess(answers.largest_difference(cold, ask(server, bare)), 1e-4)
         self.assertIn("video_time", server.fixes())
-
-    def test_an_embedding_server(self):
-        server = self.serve(edited_checkpoint("qwen3_vl", weights=True), "--is-embedding")
-        found = self.post(server, "/v1/embeddings", {"input": [{"image": url} for url in IMAGES]})
-        first, second = (row["embedding"] for row in found["data"])
-        self.assertNotEqual(first, second)
-        self.assertIn("chat_prefix", set().union(*server.patches("using").values()))
-
-    def test_a_reranker(self):
-        server = self.serve(reranker())
-        documents = [[{"type": "image_url", "image_url": {"url": url}}] for url in IMAGES]
-        self.assertEqual(
-            len(self.post(server, "/v1/rerank", {"query": "a field", "documents": documents})), 2
-        )
-        self.assertIn("chat_prefix", set().union(*server.patches("using").values()))
-        unplaced = server.post("/generate", {"text": "No placeholder", "image_data": IMAGES[0]})
-        self.assertEqual(unplaced.status_code, 400)

@@ -69,7 +69,59 @@ class TestRoutes(ServerTestCase):
             self.assertEqual(self.responses(user(plain)) - self.responses(user(theirs)), saved)
         shared = self.tokens("/v1/responses", input=user(own), max_output_tokens=3, mm_processor_kwargs=limit)
         self.assertEqual(shared, self.responses(user(own | limit)))
-        self.assertIn("video_start", self.responses(user(video(video_start=1))))
+        self.assertIn("8.0 seconds long", self.responses(user(video(video_start=60))))
+
+    def test_a_stream_is_refused_too(self):
+        lost = {"type": "input_image", "file_id": "file-1"}
+        self.assertIn("1 image(s)", self.tokens("/v1/responses", input=from_a_tool(lost), stream=True))
+        body = {"model": str(parts.checkpoint(FAMILY)), "input": from_a_tool(video()), "stream": True}
+        self.assertIn(
+            "1 video(s)", self.server.post("/v1/responses", body).text
+        )  # only the template shows this
+        source = {"type": "file", "file_id": "file-1"}
+        body = {"messages": user({"type": "image", "source": source}), "max_tokens": 1, "stream": True}
+        self.assertIn("1 image(s)", self.tokens("/v1/messages", **body))
+
+    def test_two_sizes_are_no_height_and_width(self):
+        small, large = (self.chat(image() | {"size": side}) for side in (256, 640))
+        both = self.chat(image() | {"size": 256}, image() | {"size": 640})
+        self.assertEqual(both, small + large - self.chat())
+
+    def test_media_in_a_place_that_a_route_ignores_is_refused(self):
+        turn = {"role": "user", "content": "?"}
+        source = {"type": "url", "url": URL}
+        refused = {
+            "image in image_data": ("/v1/chat/completions", {"messages": [turn], "image_data": URL}),
+            "image in messages[].images": ("/v1/chat/completions", {"messages": [turn | {"images": [URL]}]}),
+            "image in system": (
+                "/v1/messages",
+                {"messages": [turn], "system": [{"type": "image", "source": source}]},
+            ),
+            "image in images": ("/generate", {"text": "?", "images": [URL]}),
+            "cache_salt in instances": (
+                "/vertex_generate",
+                {"instances": [{"image_data": URL, "cache_salt": "a"}]},
+            ),
+        }
+        for cause, (route, body) in refused.items():
+            self.assertIn(cause, self.tokens(route, max_tokens=1, **body))
+
+    def test_what_only_looks_like_media_is_served(self):
+        call = {
+            "type": "tool_use",
+            "id": "a",
+            "name": "run",
+            "input": {"image": "nginx", "content": [image(url="a.png")]},
+        }
+        result = {"type": "tool_result", "tool_use_id": "a", "content": '{"images": ["a.png"]}'}
+        turns = [
+            *user({"type": "text", "text": "image_data"}),
+            {"role": "assistant", "content": [call]},
+            *user(result),
+        ]
+        self.assertIsInstance(self.tokens("/v1/messages", messages=turns, max_tokens=1), int)
+        empty = {"messages": [{"role": "user", "content": "?", "images": []}], "image_data": None}
+        self.assertIsInstance(self.tokens("/v1/chat/completions", max_tokens=1, **empty), int)
 
     def test_every_detail_but_low_changes_nothing(self):
         for detail in ("auto", "high", "original"):
@@ -129,7 +181,10 @@ class TestRoutes(ServerTestCase):
         plain = {"stream": False, "options": {"num_predict": 1}}
         turn = {"role": "user", "content": "?"}
         self.assertIn(
-            "leave images out", self.tokens("/api/chat", messages=[turn | {"images": [content]}], **plain)
+            "leave out the image in",
+            self.tokens("/api/chat", messages=[turn | {"images": [content]}], **plain),
         )
-        self.assertIn("leave images out", self.tokens("/api/generate", prompt="?", images=[content], **plain))
+        self.assertIn(
+            "leave out the image in", self.tokens("/api/generate", prompt="?", images=[content], **plain)
+        )
         self.assertIn('"done":true', self.tokens("/api/chat", messages=[turn], **plain))

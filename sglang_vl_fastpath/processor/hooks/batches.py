@@ -20,6 +20,9 @@ def get_row(site: Site, self: upstream.Batch, i: int) -> object:
         return row
     if self.batch_size > 1:
         setattr(row, ROW, i)
+    for name in (*fields.TENANT_FIELDS, "mm_processor_kwargs"):
+        if name in vars(self) and not hasattr(type(self), name):  # `routes/carry.py` has added it
+            setattr(row, name, getattr(self, name))
     if site.patch.sibling("request_options"):
         if _OPTIONS_BY_ROW not in vars(self):
             vars(self)[_OPTIONS_BY_ROW] = {kind: _options_by_row(self, kind) for kind in KINDS}

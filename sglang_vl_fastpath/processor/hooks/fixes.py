@@ -5,12 +5,14 @@ from sglang_vl_fastpath.patcher.records import Hook, Models, Patch
 from sglang_vl_fastpath.processor.hooks.patches import (
     ANY_PROCESSOR,
     CHOICE,
+    MANAGER,
     PREPARING_ROLES,
     hook_adapter,
     protocols,
 )
 
 _REQUESTS = "sglang.srt.managers.io_struct"
+_HTTP = "sglang.srt.entrypoints.http_server"
 _PREPROCESSOR = "sglang.srt.disaggregation.encoder.preprocessor"
 _RECEIVER = "sglang.srt.disaggregation.encoder.receiver"
 _QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.type == "qwen2_5_vl")
@@ -22,8 +24,6 @@ _QWEN3 = only(QWEN3_VL.text, lambda model: model.hf_processor == "Qwen3VLProcess
 _TIMED = only(
     f"{QWEN3_VL}, {GLM.models}", lambda model: model.hf_processor in ("Qwen3VLProcessor", *GLM.hf_processors)
 )
-_CHAT = "sglang.srt.entrypoints.openai.serving_chat"
-_RESPONSES = "sglang.srt.entrypoints.openai.serving_responses"
 # An encoder server never sees the prompt.
 _ROLES = dict.fromkeys(("image_tag", "expanded_ids", "own_ids", "dropped_media"), ("http",)) | {
     "fallback_positions": ("scheduler",)
@@ -212,26 +212,6 @@ FIX_PATCHES = (
 )
 
 
-def _route(name: str, module: str, function: str, adapter: str, *reads: str) -> Patch:
-    carried = ("request_options", "dropped_media")
-    return Patch(
-        name,
-        "exact",
-        ALL_MODELS,
-        why="SGLang's routes drop the options and the parts that they do not know.",
-        retire_when="request_options and dropped_media have gone",
-        module=module,
-        hook=Hook(
-            wraps={f"{module}:{function}": hook_adapter(f"routes:{adapter}")},
-            reads=protocols(*reads),
-        ),
-        needs=carried,
-        uses=carried,
-        carries=carried,
-        is_internal=True,
-    )
-
-
 # No patch needs these, since some servers do without them. Each is on while a patch that it carries is.
 CARRIERS = (
     Patch(
@@ -252,12 +232,24 @@ CARRIERS = (
         carries=("request_options",),
         is_internal=True,
     ),
-    _route("chat_requests", _CHAT, "OpenAIServingChat._convert_to_internal_request", "chat", "Chat"),
-    _route(
-        "responses_requests", _RESPONSES, "OpenAIServingResponses._make_request", "responses", "Responses"
-    ),
-    _route(
-        "request_bodies", "sglang.srt.entrypoints.http_server", "ORJSONRequest.json", "parse", "Body", "Http"
+    Patch(
+        "request_bodies",
+        "exact",
+        ALL_MODELS,
+        why="SGLang's routes drop the options, the parts and the salts that they do not know.",
+        retire_when="every route follows or refuses all that a body has",
+        module=_HTTP,
+        hook=Hook(
+            wraps={
+                f"{_HTTP}:ORJSONRequest.json": hook_adapter("routes:parse_body"),
+                f"{MANAGER}:TokenizerManager.generate_request": hook_adapter("routes:generate_request"),
+            },
+            reads=protocols("Body", "Http", "Generating"),
+        ),
+        needs=ANY_PROCESSOR,
+        uses=("request_options", "dropped_media"),
+        carries=("request_options", "dropped_media"),
+        is_internal=True,
     ),
     Patch(
         "encoder_pipeline",

@@ -78,19 +78,11 @@ class TokenizerManager(Protocol):
     ) -> None: ...
 
 
-@defined_in(f"{_SRT}.entrypoints.openai.serving_chat:OpenAIServingChat")
-class Chat(Protocol):
-    tokenizer_manager: object
-
-    def _convert_to_internal_request(
-        self, request: object, raw_request: object = None, *args: object
+@defined_in(f"{_MANAGER}:TokenizerManager")
+class Generating(Protocol):
+    async def generate_request(
+        self, obj: Request, request: object = None, *args: object, **kwargs: object
     ) -> object: ...
-
-
-@defined_in(f"{_SRT}.entrypoints.openai.serving_responses:OpenAIServingResponses")
-class Responses(Protocol):
-    async def _make_request(self, request: object, *args: object) -> tuple[object, ...]: ...
-    def _response_input_history(self, request: object) -> list[object]: ...
 
 
 @defined_in(f"{_SRT}.entrypoints.http_server")

@@ -49,8 +49,11 @@ def read_header(image: Image.Image) -> Header:
 
 def orientation_of(image: Image.Image) -> int:
     with contextlib.suppress(Exception):  # Pillow raises all kinds on a damaged block of tags
-        # A PNG's own `getexif` would decode the image.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        if image.format == "PNG":
+            # Its own `getexif` would decode it, or remember that it has no tags, which may follow its pixels.
+            info, image = image.info, Image.Image()
+            image.info = info
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         if orientation in range(2, 9):
             return int(orientation)
     return 1
@@ -80,7 +83,7 @@ def page_sizes(content: object) -> dict[int, SizeHW]:
     if image is None:
         return {}
     # Each step of the iterator moves `image` to another page, so its size is read anew.
-    return {number: image.size[::-1] for number in _seek_each_page(image)}
+    return dict.fromkeys(_seek_each_page(image), image.size[::-1])
 
 
 def seek_only_page(switches: Switches, image: Image.Image) -> int:

@@ -7,6 +7,8 @@ from sglang_vl_fastpath.common.media import Kind
 from sglang_vl_fastpath.processor.inputs.options import SentOptions, option_names
 
 CONFIG_FIELDS: Mapping[Kind, str] = {"image": "images_config", "video": "video_config"}
+OPTION_FIELDS = ("mm_processor_kwargs", *CONFIG_FIELDS.values())
+TENANT_FIELDS = ("cache_salt", "extra_key")
 LISTS_OF_NUMBERS = ("size", "image_mean", "image_std")  # the options whose one value may be a list
 
 
@@ -32,7 +34,12 @@ def url_of(sent: object) -> object:
 
 def tenant_of(request: object) -> object:
     """Returns what keeps clients' cached media apart."""
-    return [getattr(request, name, None) for name in ("cache_salt", "extra_key")]
+    return [getattr(request, name, None) for name in TENANT_FIELDS]
+
+
+def has_salt_that_sglang_lacks(request: object) -> bool:
+    """Returns whether the request has a salt, and no field for one, as on the routes that embed."""
+    return any(getattr(request, name, None) and not hasattr(type(request), name) for name in TENANT_FIELDS)
 
 
 def option_sources(request: object, kind: Kind) -> list[Mapping[str, Any]]:

@@ -21,6 +21,8 @@ from sglang_vl_fastpath.processor.validation.errors import is_servers_fault, loa
 
 _T = TypeVar("_T")
 
+# To digest and copy a larger file would cost more than to decode a range of it, so that is not cached.
+_MOST_BYTES_TO_DIGEST_FOR_A_RANGE = 64 << 20
 _ALLOWING_FILES = "--allow-local-media-files and --allowed-local-media-paths say which it may"
 # By a phrase in SGLang's error. Its own words may quote the input, so a client gets these in their place.
 _CAUSES = {
@@ -63,7 +65,8 @@ class Loader:
         return LoadedMedia(request, self._contents.setdefault(digest, fetched) if digest else fetched, digest)
 
     def _load_video_file(self, request: MediaRequest, path: str) -> LoadedMedia:
-        if not self._ctx.cache:
+        is_excerpt = request.options.has_range and os.path.getsize(path) > _MOST_BYTES_TO_DIGEST_FOR_A_RANGE
+        if not self._ctx.cache or is_excerpt:
             return LoadedMedia(request, None, path=path)
         file = self._files.get(path) or self._files.setdefault(path, digests.digest_file(path))
         return LoadedMedia(request, file.content, file.digest, path, file.size)

@@ -1,7 +1,14 @@
 """The options that a request may set for an image or a video. Stock ignores nearly all of them in silence.
 
-To add one, give `MediaOptions` a field, and list its name in `_LIMITS` or `_SWITCHES`. Then follow it in
-`image/sizing.py`, or for a video in the families' `plan_video`. The cache's keys include it by themselves.
+To add one:
+
+1. Give `MediaOptions` a field. List a number in `_LIMITS`, where `_IMAGE_LIMITS` serves videos too. List an
+   option that counts when it is false in `_FALSE_FLAGS`. Give any other a branch in `normalize`, and list it
+   in `_OF_ONE_KIND`.
+2. Follow it in `image/sizing.py` or `video/sampling.py`, by a field of the item's `Plan`.
+3. If it changes an image's pixels without a `pre_resize`, include it in `is_corrected` in `patchify.py`.
+
+The routes, the batches and the cache's keys follow by themselves.
 """
 
 import contextlib
@@ -12,7 +19,8 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sglang_vl_fastpath.common.media import Kind
+from sglang_vl_fastpath.common.media import Kind, SizeHW
+from sglang_vl_fastpath.processor.inputs.frame_metadata import FrameMetadata
 from sglang_vl_fastpath.processor.models.hf_config import HfProcessorConfig
 from sglang_vl_fastpath.processor.models.sizing import FRAMES_A_STEP
 
@@ -20,13 +28,13 @@ SentOptions = dict[str, Any]  # as a client has written them
 
 # The options whose values are numbers. Null, zero and a negative number set no limit.
 _IMAGE_LIMITS = ("size", "min_pixels", "max_pixels", "resized_height", "resized_width")
-_SAMPLING = ("fps", "sample_fps", "max_frames", "nframes", "min_frames", "num_frames")
+_SAMPLING = ("fps", "sample_fps", "raw_fps", "max_frames", "nframes", "min_frames", "num_frames")
 _LIMITS: Mapping[Kind, tuple[str, ...]] = {
     "image": _IMAGE_LIMITS,
     "video": (*_IMAGE_LIMITS, "total_pixels", *_SAMPLING),
 }
 # The options that count if they are false, each with the field that it then sets
-_SWITCHES: Mapping[Kind, Mapping[str, str]] = {
+_FALSE_FLAGS: Mapping[Kind, Mapping[str, str]] = {
     "image": {"do_resize": "keeps_its_size"},
     "video": {"do_resize": "keeps_its_size", "do_sample_frames": "takes_every_frame"},
 }
@@ -45,9 +53,11 @@ _WORDS = {"true": True, "false": False, "bicubic": 3}  # the last is Pillow's nu
 _LOW_DETAIL_HW = (512, 512)  # OpenAI's `detail: "low"` costs at most what an image of this size does
 _EDGES = ("shortest_edge", "longest_edge")
 _SIDES = ("height", "width")
+_RESIZED_SIDES = ("resized_height", "resized_width")
 
 _Count = Annotated[float | None, Field(ge=1)]
 _Rate = Annotated[float | None, Field(ge=1e-6)]
+_Seconds = Annotated[float | None, Field(ge=-math.inf)]  # which refuses NaN
 
 
 class MediaOptions(BaseModel):
@@ -60,11 +70,17 @@ class MediaOptions(BaseModel):
     shortest_edge: _Count = None  # these two are `size`, which counts pixels as transformers does
     longest_edge: _Count = None
     total_pixels: _Count = None
+    resized_height: _Count = None
+    resized_width: _Count = None
     fps: _Rate = None
-    sample_fps: _Rate = None
+    sample_fps: _Rate = None  # the rate of a list of frames
+    raw_fps: _Rate = None  # the rate by which a prompt states such frames' times, if that is another
     min_frames: _Count = None
     max_frames: _Count = None
     nframes: _Count = None
+    video_start: _Seconds = None
+    video_end: _Seconds = None
+    video_metadata: FrameMetadata | None = None
     keeps_its_size: bool = False
     takes_every_frame: bool = False
 
@@ -81,7 +97,23 @@ class MediaOptions(BaseModel):
 
     @property
     def has_sampling(self) -> bool:
-        return any((self.fps, self.max_frames, self.nframes))
+        return any((self.fps, self.min_frames, self.max_frames, self.nframes))
+
+    @property
+    def has_bounds(self) -> bool:
+        return any(
+            (self.min_pixels, self.max_pixels, self.shortest_edge, self.longest_edge, self.total_pixels)
+        )
+
+    @property
+    def has_range(self) -> bool:
+        return self.video_start is not None or self.video_end is not None
+
+    @property
+    def resized_hw(self) -> SizeHW | None:
+        if self.resized_height and self.resized_width:
+            return round(self.resized_height), round(self.resized_width)
+        return None
 
     def frame_bounds(self, frames_in_size: int = 1) -> tuple[float, float]:
         """Returns the least and the most pixels of one frame, where `size` counts so many frames together."""
@@ -107,7 +139,7 @@ NO_OPTIONS = MediaOptions()
 
 def option_names(kind: Kind) -> tuple[str, ...]:
     """Returns the name of every option that we follow or refuse. Any other key is not ours."""
-    return *_LIMITS[kind], *_SWITCHES[kind], *_OF_ONE_KIND[kind], *_NOT_FOLLOWED, *_WITHOUT_EFFECT
+    return *_LIMITS[kind], *_FALSE_FLAGS[kind], *_OF_ONE_KIND[kind], *_NOT_FOLLOWED, *_WITHOUT_EFFECT
 
 
 def normalize(config: HfProcessorConfig, sent: SentOptions) -> SentOptions:
@@ -118,16 +150,42 @@ def normalize(config: HfProcessorConfig, sent: SentOptions) -> SentOptions:
     kind = config.kind
     options = _normalize_limits({name: value for name, value in sent.items() if name in _LIMITS[kind]})
     for name, value in sent.items():
-        if name in _SWITCHES[kind]:
+        if name in _FALSE_FLAGS[kind]:
             if str(value).lower() in ("false", "0"):
-                options[_SWITCHES[kind][name]] = True
+                options[_FALSE_FLAGS[kind][name]] = True
         elif name == "detail":
             options |= _detail_as_max_pixels(config, value, options.get("max_pixels", math.inf))
+        elif name == "video_start":
+            options |= without_empty_limits({name: value})
+        elif name == "video_end":  # zero is no "no limit" here, but an empty range
+            options |= {name: _as_number(value)} if value != "" else {}
+        elif name == "video_metadata":
+            options[name] = _read_metadata(value)
         elif name not in (*_LIMITS[kind], *_WITHOUT_EFFECT) and not _is_as_served(config, name, value):
             raise ValueError(f"The option {name} is not supported. These are: {', '.join(_LIMITS[kind])}.")
-    if options.get("keeps_its_size") and kind == "video":
-        options.setdefault("min_pixels", 1)
+    if _has_resized_sides(options):  # the makers resize to these first, and then pass `do_resize=False`
+        options.pop("keeps_its_size", None)
     return options
+
+
+def _has_resized_sides(options: SentOptions) -> bool:
+    given = [name for name in _RESIZED_SIDES if name in options]
+    if len(given) == 1:
+        raise ValueError(
+            f"{given[0]} was sent alone. Send both {' and '.join(_RESIZED_SIDES)}, or max_pixels."
+        )
+    return bool(given)
+
+
+def _read_metadata(sent: object) -> FrameMetadata:
+    if isinstance(sent, list):
+        raise ValueError(f"video_metadata has {len(sent)} values, and needs one for each video.")
+    try:
+        return FrameMetadata.model_validate(sent)
+    except ValidationError as error:
+        first = error.errors()[0]
+    place = "".join(f"'s {name}" for name in first["loc"][:1])
+    raise ValueError(f"video_metadata{place} is not valid. {first['msg']}.")
 
 
 def validate(options: SentOptions) -> MediaOptions:
@@ -156,7 +214,6 @@ def _normalize_limits(sent: SentOptions) -> SentOptions:
     if "size" in options:
         size = options.pop("size")
         options = _unpack_size(size) | options
-    _sides_as_max_pixels(options, ("resized_height", "resized_width"))
     for name in ("max_frames", "nframes"):
         if _is_number(options.get(name)):
             options[name] = max(options[name], FRAMES_A_STEP)
@@ -172,21 +229,13 @@ def _unpack_size(size: object) -> SentOptions:
         size = [size]
     if isinstance(size, list | tuple) and len(size) <= len(_SIDES):
         size = dict(zip(_SIDES, size))
-    options = without_empty_limits(size) if isinstance(size, Mapping) else {"size": size}
-    _sides_as_max_pixels(options, _SIDES)
+    options: SentOptions = without_empty_limits(size) if isinstance(size, Mapping) else {"size": size}
+    # transformers takes no height and width for these models, so they only limit the area. One is a square.
+    if sides := [options.pop(name) for name in _SIDES if _is_number(options.get(name))]:
+        options.setdefault("max_pixels", sides[0] * sides[-1])
     if options.keys() - {*_EDGES, "min_pixels", "max_pixels"}:
         raise ValueError(f"size may have {', '.join((*_EDGES, *_SIDES))}, and cannot be {size!r:.60}.")
     return options
-
-
-def _sides_as_max_pixels(options: SentOptions, names: tuple[str, str]) -> None:
-    """Replaces a height and a width by their product, so that no picture is squashed.
-
-    One alone is a square.
-    """
-    sides = [options.pop(name) for name in names if _is_number(options.get(name))]
-    if sides:
-        options.setdefault("max_pixels", sides[0] * sides[-1])
 
 
 def _detail_as_max_pixels(config: HfProcessorConfig, detail: object, max_pixels: Any) -> SentOptions:

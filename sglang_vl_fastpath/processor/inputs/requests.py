@@ -2,7 +2,7 @@
 
 from sglang_vl_fastpath.common.media import Kind
 from sglang_vl_fastpath.processor.context import IdentityScheme, RequestContext
-from sglang_vl_fastpath.processor.inputs import data_urls, fields, options
+from sglang_vl_fastpath.processor.inputs import data_urls, fields, frame_metadata, options
 from sglang_vl_fastpath.processor.types import MediaRequest
 
 
@@ -14,6 +14,8 @@ def media_requests(ctx: RequestContext, kind: Kind) -> list[MediaRequest]:
     for index, sent in enumerate(items):
         normalized: options.SentOptions = {}
         if "request_options" in ctx.switches:
+            if kind == "video" and "frame_lists" in ctx.switches:
+                sent = frame_metadata.as_item(sent)
             own = fields.pick_options(fields.own_fields(sent), kind)
             merged = fields.options_at(shared, index, len(items)) | own
             normalized = options.normalize(ctx.configs[kind].processor_config, merged)
@@ -29,8 +31,8 @@ def _media_request(
         url = sent  # the loader refuses it, as stock's does
     if kind == "video" and "frame_lists" in ctx.switches:
         url = data_urls.jpeg_frames(url) or url
-    followed_by_stock = ctx.family.options_that_stock_follows(url).intersection(fields.own_fields(sent))
-    if normalized.keys() <= followed_by_stock:
+    followed_by_stock = ctx.family.options_that_stock_follows(url, normalized)
+    if normalized.keys() <= followed_by_stock.intersection(fields.own_fields(sent)):
         return MediaRequest(kind, index, sent, url)
     return MediaRequest(kind, index, sent, url, options.validate(normalized), frozenset({"request_options"}))
 

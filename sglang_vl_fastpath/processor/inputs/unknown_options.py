@@ -21,8 +21,7 @@ _KNOWN_REQUEST_FIELDS = {
     "image_data",
     "video_data",
     "mm_content_hashes",
-    "mm_processor_kwargs",
-    *fields.CONFIG_FIELDS.values(),
+    *fields.OPTION_FIELDS,
 }
 _KNOWN_ITEM_FIELDS = {
     "url",

@@ -10,7 +10,7 @@ from transformers import ProcessorMixin
 from sglang_vl_fastpath.common.families import ProcessorFamily
 from sglang_vl_fastpath.common.media import KINDS, Kind
 from sglang_vl_fastpath.processor.hooks import upstream
-from sglang_vl_fastpath.processor.inputs.options import MediaOptions
+from sglang_vl_fastpath.processor.inputs.options import MediaOptions, SentOptions
 from sglang_vl_fastpath.processor.models.hf_config import HfProcessorConfig
 from sglang_vl_fastpath.processor.plan import Plan, VideoProbe
 
@@ -80,14 +80,16 @@ class ModelFamily(ABC):
     def server_config(self, kind: Kind, settings: upstream.Settings, fixes: frozenset[str]) -> ServerConfig:
         """Returns the config in which transformers gets those of the `settings` that are meant for it."""
 
-    def options_that_stock_follows(self, url: object) -> frozenset[str]:
+    def options_that_stock_follows(self, url: object, options: SentOptions) -> frozenset[str]:
         """Returns the names of those among a video's own options that need no fix."""
         return frozenset()
 
     def with_server_limits(
         self, config: ServerConfig, options: MediaOptions
     ) -> tuple[MediaOptions, frozenset[str]]:
-        """Returns the options with those of the server's limits that stock cannot follow, and the fixes used."""
+        """Returns the options with those of the server's limits that stock cannot follow, and
+        the fixes used.
+        """
         return options, frozenset()
 
     @abstractmethod
@@ -95,6 +97,10 @@ class ModelFamily(ABC):
         self, config: ServerConfig, probe: VideoProbe, options: MediaOptions, sent: object
     ) -> Plan:
         """Returns which frames of a video the model gets, at which size and with which times."""
+
+    @abstractmethod
+    def frame_ceiling(self, config: ServerConfig, count: int) -> float:
+        """Returns the most pixels that the operator and the checkpoint allow each of `count` frames."""
 
     def stock_joins_videos(self, steps: Sequence[int]) -> bool:
         """Returns whether stock makes one item of videos that have these numbers of time steps."""

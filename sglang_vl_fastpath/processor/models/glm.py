@@ -11,10 +11,16 @@ from sglang_vl_fastpath.common.families import GLM
 from sglang_vl_fastpath.common.media import Kind, SizeHW
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.hooks.upstream import Settings
-from sglang_vl_fastpath.processor.inputs.options import MediaOptions
+from sglang_vl_fastpath.processor.inputs.options import MediaOptions, SentOptions
 from sglang_vl_fastpath.processor.models.base import ModelFamily, ServerConfig
 from sglang_vl_fastpath.processor.models.hf_config import HfProcessorConfig
-from sglang_vl_fastpath.processor.models.sizing import FRAMES_A_STEP, USUAL_FPS, fitting_floor, whole_steps
+from sglang_vl_fastpath.processor.models.sizing import (
+    FRAMES_A_STEP,
+    MOST_FRAMES,
+    USUAL_FPS,
+    fitting_floor,
+    whole_steps,
+)
 from sglang_vl_fastpath.processor.plan import Plan, Resize, VideoProbe
 
 # The settings of Qwen's on which GLM's processor raises. `glm_server_limits` follows them.
@@ -27,7 +33,6 @@ _TOKEN_CAP = "max_tokens_per_frame"
 _CAP_FACTOR = 112  # stock rounds a capped frame's sides to this
 _CAP_PIXELS_A_TOKEN = 28 * 28
 _SGLANGS_SETTINGS = ("fps", "max_frames", _TOKEN_CAP)  # stock follows these itself
-_USUAL_MOST_FRAMES = 768
 
 
 class Glm46(ModelFamily):
@@ -37,6 +42,7 @@ class Glm46(ModelFamily):
     stock_chooses_background = True
     stock_has_channels_last = True
     stock_takes_dicts_for = ("video",)
+    sampler_takes_a_rate = False
 
     def has_sound_marks(self, text: str, counts: Mapping[Kind, int]) -> bool:
         """Returns whether each video has its two marks, by which stock tells a frame from an image."""
@@ -61,7 +67,7 @@ class Glm46(ModelFamily):
             config = config.with_kwargs(size={"shortest_edge": min(least, most), "longest_edge": most})
         return ServerConfig(config, settings, fixes)
 
-    def options_that_stock_follows(self, url: object) -> frozenset[str]:
+    def options_that_stock_follows(self, url: object, options: SentOptions) -> frozenset[str]:
         return frozenset({"max_frames"} if isinstance(url, str | bytes) else ())
 
     def with_server_limits(
@@ -100,7 +106,7 @@ class Glm46(ModelFamily):
 
         if not probe.fps or probe.fps <= 0:
             raise ValueError("The video does not say how many frames it has in a second.")
-        indices = _frame_indices(config, settings, probe, options)
+        indices = _frame_indices(config, settings, probe, options, self.sampler_takes_a_rate)
         fixes = probe.fixes
         if not indices:
             if "short_videos" not in config.fixes:
@@ -113,6 +119,15 @@ class Glm46(ModelFamily):
         resize = Resize(size_hw) if size_hw else None
         timestamps = tuple(map(probe.timestamp_of, indices))
         return Plan(processor_config, probe.size_hw, resize, indices, timestamps, fixes=fixes)
+
+    def frame_ceiling(self, config: ServerConfig, count: int) -> float:
+        servers = MediaOptions.from_settings(config.settings)
+        return min(
+            (config.processor_config.pixel_bounds[1] or math.inf) / count,
+            (config.settings.get(_TOKEN_CAP) or math.inf) * _CAP_PIXELS_A_TOKEN,
+            servers.max_pixels or math.inf,
+            servers.share_of_total_pixels(count),
+        )
 
     def positions(
         self,
@@ -141,33 +156,35 @@ class Glm46(ModelFamily):
 class Glm41(Glm46):
     """GLM-4.1V's sampler uses the rate that it is given, which those of its successors do not."""
 
-    def options_that_stock_follows(self, url: object) -> frozenset[str]:
-        return frozenset({"max_frames", "fps"} if isinstance(url, str | bytes) else ())
+    sampler_takes_a_rate = True
+
+    def options_that_stock_follows(self, url: object, options: SentOptions) -> frozenset[str]:
+        followed = super().options_that_stock_follows(url, options)
+        fps = options.get("fps")
+        is_followed = followed and isinstance(fps, int | float) and fps <= USUAL_FPS  # stock lowers any other
+        return followed | {"fps"} if is_followed else followed
 
 
 def _frame_indices(
-    config: ServerConfig, settings: Settings, probe: VideoProbe, options: MediaOptions
+    config: ServerConfig, settings: Settings, probe: VideoProbe, options: MediaOptions, takes_a_rate: bool
 ) -> tuple[int, ...]:
     """Returns the frames to take: by stock's samplers, or evenly where those cannot follow an option."""
     servers = MediaOptions.from_settings({name: config.settings.get(name) for name in ("fps", "max_frames")})
     if probe.origin == "list":
         return _evenly_spaced(probe, min(options.most_frames(), servers.most_frames()))
-    if options.nframes:
-        usual_most = int(settings.get("_max_duration", 0) * USUAL_FPS) or _USUAL_MOST_FRAMES
-        servers = servers.model_copy(update={"max_frames": servers.max_frames or usual_most})
-        return _evenly_spaced(
-            probe, min(servers.most_frames(probe.duration), options.most_frames(probe.duration))
-        )
+    most = min(options.most_frames(probe.duration), servers.max_frames or MOST_FRAMES)
+    if options.nframes or (options.fps and not takes_a_rate):
+        return _evenly_spaced(probe, min(most, servers.most_frames(probe.duration)))
 
-    if options.fps and options.fps < (settings.get("fps") or USUAL_FPS):
-        settings = {**settings, "fps": options.fps}
+    if options.fps:
+        settings = {**settings, "fps": min(options.fps, servers.fps or math.inf, max(probe.fps, USUAL_FPS))}
     indices = _by_stocks_sampler(config.processor_config, settings, probe)
     # Any `max_frames` makes stock sample otherwise, so one is passed on only if it binds.
     if options.max_frames and len(indices) > options.max_frames:
         settings = {**settings, "max_frames": whole_steps(options.max_frames)}
         indices = _by_stocks_sampler(config.processor_config, settings, probe)
-    most = options.most_frames(probe.duration)
-    return _evenly_spaced(probe, most) if len(indices) > most + FRAMES_A_STEP else indices
+    has_too_many = options.has_sampling and len(indices) > most + FRAMES_A_STEP
+    return _evenly_spaced(probe, most) if has_too_many else indices
 
 
 def _by_stocks_sampler(config: HfProcessorConfig, settings: Settings, probe: VideoProbe) -> tuple[int, ...]:

@@ -64,6 +64,15 @@ class HfProcessorConfig:
         most = self["max_pixels"] or size.get("longest_edge") or 0
         return least, most
 
+    @functools.cached_property
+    def without_floor(self) -> Self:
+        """The same config, but for a processor that enlarges nothing."""
+        if not all(self.pixel_bounds):
+            return self
+        least = self.temporal_patch_size  # zero would switch the resize off
+        config = self.with_kwargs(size={"shortest_edge": least, "longest_edge": self.pixel_bounds[1]})
+        return config.with_kwargs(min_pixels=least) if self["min_pixels"] else config
+
     @property
     def bounds_count_all_frames(self) -> bool:
         """Whether the bounds are for all frames together. GLM's are, and count an image as two frames."""

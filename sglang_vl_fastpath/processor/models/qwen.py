@@ -22,7 +22,14 @@ from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.hooks.upstream import Settings
 from sglang_vl_fastpath.processor.inputs.options import MediaOptions
 from sglang_vl_fastpath.processor.models.base import ModelFamily, ServerConfig
-from sglang_vl_fastpath.processor.models.sizing import FRAMES_A_STEP, USUAL_FPS, fitting_floor, whole_steps
+from sglang_vl_fastpath.processor.models.sizing import (
+    FRAMES_A_STEP,
+    MOST_FRAMES,
+    USUAL_FPS,
+    fitting_floor,
+    rounded_within,
+    whole_steps,
+)
 from sglang_vl_fastpath.processor.plan import Plan, Resize, VideoProbe
 
 _HEADROOM = 1.05  # a frame may be this much larger than `min_pixels`, whatever the total allows
@@ -91,8 +98,7 @@ class Qwen2(ModelFamily):
     ) -> Plan:
         """Returns a plan with `count` evenly spaced frames and their size."""
         factor = _stock().IMAGE_FACTOR
-        counts_all_frames = config.processor_config.bounds_count_all_frames
-        settings = _with_pixel_options(settings, options, probe.size_hw, count, factor, counts_all_frames)
+        settings = self._with_pixel_options(config, settings, options, probe.size_hw, count, factor)
         size_hw, fixes = _frame_size(settings, probe.size_hw, count, factor, config.fixes, options.is_set)
         stocks_indices = tuple(np.linspace(0, probe.num_frames - 1, count, dtype=np.int64).tolist())
         if "qwen2_video_frames" in config.fixes and not self.states_times:
@@ -102,6 +108,56 @@ class Qwen2(ModelFamily):
                 return Plan(config.processor_config, probe.size_hw, Resize(size_hw), indices, fixes=fixes)
         resize = Resize(size_hw, InterpolationMode.BILINEAR)
         return Plan(config.processor_config, probe.size_hw, resize, stocks_indices, fixes=fixes)
+
+    def _with_pixel_options(
+        self,
+        config: ServerConfig,
+        settings: Settings,
+        options: MediaOptions,
+        size_hw: SizeHW,
+        count: int,
+        factor: int,
+    ) -> Settings:
+        """Returns the settings with the request's bounds on pixels, within the operator's ceilings."""
+        counts_all_frames = config.processor_config.bounds_count_all_frames
+        least, most = options.frame_bounds(count if counts_all_frames else 1)
+        settings = dict(settings)
+        if servers_hw := MediaOptions.from_settings(settings).resized_hw:
+            most = min(most, options.share_of_total_pixels(count))
+            if most < math.prod(servers_hw):
+                settings["resized_height"], settings["resized_width"] = rounded_within(
+                    servers_hw, factor, 0, most
+                )
+            return settings
+
+        if options.total_pixels:
+            settings["total_pixels"] = min(options.total_pixels, _operators_total(config) or math.inf)
+        floor, usual_most, _ = _pixel_limits(settings)
+        if least > floor:
+            ceiling = self.frame_ceiling(config, count)
+            if least * _HEADROOM > ceiling:
+                least = ceiling / _HEADROOM
+            floor = max(floor, fitting_floor(size_hw, least, ceiling, factor))
+            usual_most = max(usual_most, min(int(floor * _HEADROOM), ceiling))
+            settings |= {"min_pixels": floor, "max_pixels": usual_most}
+        elif least and (options.min_pixels or not counts_all_frames):
+            settings["min_pixels"] = floor = least
+        if floor <= most < usual_most:
+            return settings | {"max_pixels": most}
+        return _with_max_pixels(settings, most, size_hw, factor)
+
+    def frame_ceiling(self, config: ServerConfig, count: int) -> float:
+        servers = MediaOptions.from_settings(config.settings)
+        ceilings = [self._checkpoints_ceiling(config, count), servers.max_pixels]
+        if servers.resized_hw:
+            ceilings.append(math.prod(servers.resized_hw))
+        if total := _operators_total(config):  # by stock's rule, a frame's share of it stays above the floor
+            floor, _, _ = _pixel_limits(config.settings)
+            ceilings.append(max(total * FRAMES_A_STEP / count, floor * _HEADROOM))
+        return min(filter(None, ceilings), default=math.inf)
+
+    def _checkpoints_ceiling(self, config: ServerConfig, count: int) -> float:
+        return config.processor_config.pixel_bounds[1]
 
     def stock_joins_videos(self, steps: Sequence[int]) -> bool:
         return not self.states_times and sum(steps) > len(steps)
@@ -187,10 +243,9 @@ class Qwen3(Qwen2):
         processor_config = config.processor_config
         factor = processor_config.factor
         defaults: dict[str, float] = {name: tokens * factor**2 for name, tokens in _TOKENS_A_FRAME.items()}
-        defaults["total_pixels"] = min(_TOKENS_A_CLIP * factor**2, _operators_total_pixels() or math.inf)
-        settings = _with_pixel_options(
-            defaults | dict(settings), options, probe.size_hw, count, factor, counts_all_frames=True
-        )
+        defaults["total_pixels"] = min(_TOKENS_A_CLIP * factor**2, _total_from_the_environment() or math.inf)
+        settings = defaults | dict(settings)
+        settings = self._with_pixel_options(config, settings, options, probe.size_hw, count, factor)
         clip_pixels = _most_pixels_of_a_clip(config)
         settings = _with_max_pixels(settings, clip_pixels / count, probe.size_hw, factor)
         size_hw, fixes = _frame_size(
@@ -207,6 +262,9 @@ class Qwen3(Qwen2):
         indices = _makers_indices(probe.num_frames, count)
         return Plan(processor_config, probe.size_hw, Resize(size_hw), indices, fixes=fixes)
 
+    def _checkpoints_ceiling(self, config: ServerConfig, count: int) -> float:
+        return _most_pixels_of_a_clip(config) / count
+
 
 def _stock() -> ModuleType:
     """Returns the module that has SGLang's rules and constants for a Qwen video."""
@@ -219,23 +277,23 @@ def _makers_indices(num_frames: int, count: int) -> tuple[int, ...]:
 
 
 def _frame_count(settings: Settings, probe: VideoProbe, options: MediaOptions) -> int:
-    """Returns how many frames to take: by stock's rule, with the request's options where they
-    ask for fewer.
-    """
+    """Returns how many frames to take: by stock's rule, with the request's options within the operator's."""
 
     def by_stocks_rule(chosen: Settings) -> int:
         return _stock().smart_nframes(chosen, probe.num_frames, probe.fps)
 
     if not options.has_sampling:
         return by_stocks_rule(settings)
-    max_frames = settings.get("max_frames", _stock().FPS_MAX_FRAMES)
+    max_frames = settings.get("max_frames", MOST_FRAMES)
     if "nframes" not in settings and not options.nframes:
-        lowered = dict(settings)
+        asked = dict(settings)
         if options.fps:
-            lowered["fps"] = min(options.fps, settings.get("fps", _stock().FPS))
+            asked["fps"] = min(options.fps, settings.get("fps", math.inf))
         if options.max_frames:
-            lowered["max_frames"] = min(options.max_frames, max_frames)
-        return by_stocks_rule(lowered)
+            asked["max_frames"] = min(options.max_frames, max_frames)
+        if options.min_frames:  # `video/sampling.py` follows a higher one
+            asked["min_frames"] = min(options.min_frames, settings.get("min_frames", _stock().FPS_MIN_FRAMES))
+        return by_stocks_rule(asked)
 
     if "nframes" in settings:
         servers_most = MediaOptions.from_settings({"nframes": settings["nframes"]}).most_frames()
@@ -254,31 +312,6 @@ def _pixel_limits(settings: Settings) -> tuple[float, float, float]:
         settings.get("max_pixels", stock.VIDEO_MAX_PIXELS),
         settings.get("total_pixels", stock.VIDEO_TOTAL_PIXELS),
     )
-
-
-def _with_pixel_options(
-    settings: Settings,
-    options: MediaOptions,
-    size_hw: SizeHW,
-    count: int,
-    factor: int,
-    counts_all_frames: bool,
-) -> Settings:
-    """Returns the server's settings with the request's limits on pixels, as far as the settings
-    allow them.
-    """
-    floor, ceiling, total = _pixel_limits(settings)
-    if options.total_pixels and options.total_pixels < total:
-        total = options.total_pixels
-        settings = {**settings, "total_pixels": total}
-    ceiling = min(ceiling, total * FRAMES_A_STEP / count)
-    least, most = options.frame_bounds(count if counts_all_frames else 1)
-    if least > floor:
-        raised = fitting_floor(size_hw, min(least, ceiling / _HEADROOM), ceiling, factor)
-        settings = {**settings, "min_pixels": max(floor, raised)}
-    elif least and (options.min_pixels or not counts_all_frames):
-        settings = {**settings, "min_pixels": least}
-    return _with_max_pixels(settings, most, size_hw, factor)
 
 
 def _with_max_pixels(settings: Settings, max_pixels: float, size_hw: SizeHW, factor: int) -> Settings:
@@ -323,11 +356,15 @@ def _most_pixels_of_a_clip(config: ServerConfig) -> int:
     _, most = config.processor_config.pixel_bounds
     if config.settings.get("size"):
         return int(most)
-    total = config.settings.get("total_pixels") or _operators_total_pixels()
-    return int(max(most, FRAMES_A_STEP * total))
+    return int(max(most, FRAMES_A_STEP * _operators_total(config)))
 
 
-def _operators_total_pixels() -> float:
+def _operators_total(config: ServerConfig) -> float:
+    """Returns the operator's `total_pixels`, or zero."""
+    return config.settings.get("total_pixels") or _total_from_the_environment()
+
+
+def _total_from_the_environment() -> float:
     return float(os.environ.get("VIDEO_MAX_PIXELS", 0))
 
 

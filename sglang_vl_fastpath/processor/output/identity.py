@@ -30,7 +30,11 @@ def is_required(ctx: RequestContext, item: PreparedItem) -> bool:
     if ctx.identity_scheme is IdentityScheme.NONE:
         return False
     has_artifact_key = item.contents[0].artifact_key is not None
-    return ctx.identity_scheme is IdentityScheme.PER_ITEM or has_artifact_key or _has_unhashed_timing(item)
+    return _hashes_items_alone(ctx) or has_artifact_key or _has_unhashed_timing(item)
+
+
+def _hashes_items_alone(ctx: RequestContext) -> bool:
+    return ctx.identity_scheme is IdentityScheme.PER_ITEM or ctx.hashes_tenant
 
 
 def identify(ctx: RequestContext, item: PreparedItem) -> Identity:
@@ -40,7 +44,7 @@ def identify(ctx: RequestContext, item: PreparedItem) -> Identity:
     """
     if ctx.identity_scheme is IdentityScheme.NONE:
         return {}
-    if ctx.identity_scheme is IdentityScheme.PER_ITEM:
+    if _hashes_items_alone(ctx):
         hashed = _hash_item_alone(ctx, item)
     elif item.contents[0].artifact_key is not None:
         hashed = _hash_as_artifact(ctx, item)
@@ -63,11 +67,9 @@ def _hash_as_stock(ctx: RequestContext, item: PreparedItem) -> upstream.Item:
 def _hash_item_alone(ctx: RequestContext, item: PreparedItem) -> upstream.Item:
     """Returns SGLang's item, hashed by its pixels, its grid, its timing and the request's salt."""
     sglang_item: Any = _hash_as_stock(ctx, item)
-    [metadata] = item.contents
     of_the_pixels = getattr(sglang_item, "identity", None) or sglang_item.hash
-    described = repr(
-        [of_the_pixels, metadata.grid, metadata.timestamps, metadata.seconds_per_grid, ctx.tenant]
-    )
+    shapes = [(metadata.grid, metadata.timestamps, metadata.seconds_per_grid) for metadata in item.contents]
+    described = repr([of_the_pixels, shapes, ctx.tenant])
     digest = hashlib.sha256(described.encode()).digest()
     if upstream.hashes_all_inputs():
         sglang_item.set_identity(digest)

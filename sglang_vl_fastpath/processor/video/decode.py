@@ -15,6 +15,7 @@ from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.processor import patchify
 from sglang_vl_fastpath.processor.context import RequestContext
 from sglang_vl_fastpath.processor.hooks import upstream
+from sglang_vl_fastpath.processor.models.sizing import MOST_FRAMES
 from sglang_vl_fastpath.processor.plan import Plan
 from sglang_vl_fastpath.processor.types import FrameList, PlannedItem
 from sglang_vl_fastpath.processor.validation.errors import naming_decoder_errors
@@ -23,8 +24,6 @@ from sglang_vl_fastpath.processor.video.probe import VideoHandle, can_read_packe
 from sglang_vl_fastpath.processor.video.sequential import SequentialDecoder
 from sglang_vl_fastpath.processor.video.stream import DecodeFrames, Stream, copy_frame
 from sglang_vl_fastpath.processor.workers.stopwatch import Stopwatch
-
-MOST_FRAMES = 2048  # the most that SGLang samples by default, for any of these models
 
 _MOST_DECODERS = 16
 _MOST_PIXELS_A_RESIZE = 16 << 20
@@ -77,7 +76,8 @@ def peak_bytes(ctx: RequestContext, handle: VideoHandle, plan: Plan) -> int:
 
 def pixels_to_decode(handle: VideoHandle, plan: Plan) -> int:
     """Returns a measure of the work. A file's decoder also goes through the frames that are not taken."""
-    count = handle.probe.num_frames if handle.probe.origin == "file" else len(plan.frame_indices)
+    indices = plan.frame_indices
+    count = max(indices) - min(indices) + 1 if handle.probe.origin == "file" else len(indices)
     return count * math.prod(plan.source_hw)
 
 
@@ -126,7 +126,7 @@ def _decode_at_once(ctx: RequestContext, handle: VideoHandle, plan: Plan) -> tor
     """Returns the frames after the plan's `pre_resize`, on the device that decodes them."""
     with naming_decoder_errors():
         if handle.decoder is None or handle.is_sequential:
-            frames = _open_decoder(ctx, handle, is_only_decoder=True)(list(plan.frame_indices))
+            frames = _open_decoder(ctx, handle, plan, is_only_decoder=True)(list(plan.frame_indices))
         else:
             indices = [index + handle.skipped_packets for index in plan.frame_indices]
             frames = _decode_with_sglang(ctx, handle.decoder, indices)
@@ -174,7 +174,7 @@ def _decode_as_a_stream(ctx: RequestContext, handle: VideoHandle, plan: Plan) ->
     size_hw = _streamed_hw(ctx, plan)
     source_pixels = math.prod(plan.source_hw)
     num_decoders = _num_decoders(handle, plan)
-    open_decoder = partial(_open_decoder, ctx, handle, is_only_decoder=num_decoders == 1)
+    open_decoder = partial(_open_decoder, ctx, handle, plan, is_only_decoder=num_decoders == 1)
     stream = iter(Stream(open_decoder, plan.frame_indices, num_decoders, 3 * source_pixels))
     resized = allocate((len(plan.frame_indices), 3, *size_hw), torch.uint8)
     batch_size = 1
@@ -210,12 +210,14 @@ def _num_decoders(handle: VideoHandle, plan: Plan) -> int:
     return min(os.cpu_count() or 8, _MOST_DECODERS, len(plan.frame_indices))
 
 
-def _open_decoder(ctx: RequestContext, handle: VideoHandle, is_only_decoder: bool) -> DecodeFrames:
+def _open_decoder(
+    ctx: RequestContext, handle: VideoHandle, plan: Plan, is_only_decoder: bool
+) -> DecodeFrames:
     frames = handle.frames
     if frames is not None:
         return lambda indices: torch.stack([frames[index] for index in indices])
     if handle.is_sequential:
-        return SequentialDecoder(handle.file, ctx.raise_if_cancelled)
+        return SequentialDecoder(handle.file, plan.frame_indices[0], ctx.raise_if_cancelled)
     assert handle.decoder is not None
     decoder = handle.decoder._decoder
     if not is_only_decoder:  # as in stock, the open decoder serves only if there is no other

@@ -27,6 +27,7 @@ from sglang_vl_fastpath.processor.validation.errors import naming_image_errors
 from sglang_vl_fastpath.processor.video.probe import VideoHandle
 
 _CHANNELS = (1, 3)
+_MOST_NORMALISED = 4  # no pixel is further from the mean, in standard deviations
 _UNEQUAL_SIZES = "All frames of a video must have the same size."
 _loading_an_image = threading.Lock()
 
@@ -95,12 +96,55 @@ def _options_bind(ctx: RequestContext, options: MediaOptions, count: int, size_h
     counts_all_frames = ctx.configs["video"].processor_config.bounds_count_all_frames
     least, most = options.frame_bounds(count if counts_all_frames else 1)
     fits = least <= size_hw[0] * size_hw[1] <= min(most, options.share_of_total_pixels(count))
-    has_own_rate = _fps_of(options) != USUAL_FPS and ctx.family.uses_times
-    return not fits or count > options.most_frames() or has_own_rate
+    has_own_times = _fps_of(options) != USUAL_FPS or options.raw_fps or options.video_metadata
+    return bool(
+        not fits
+        or count > options.most_frames()
+        or options.resized_hw
+        or options.has_range
+        or (has_own_times and ctx.family.uses_times)
+    )
 
 
 def _fps_of(options: MediaOptions) -> float:
+    if options.video_metadata:
+        return options.video_metadata.sampled_fps
     return options.sample_fps or options.fps or USUAL_FPS
+
+
+def _timestamps(options: MediaOptions, count: int) -> tuple[float, ...] | None:
+    """Returns the times of the frames and of a repeated last one, or None if they follow from the rate."""
+    padding = count % FRAMES_A_STEP
+    if options.video_metadata:
+        timestamps = options.video_metadata.timestamps(count)
+        return timestamps + timestamps[-1:] * padding
+    if options.raw_fps:
+        return tuple(index / options.raw_fps for index in range(count + padding))
+    return None
+
+
+def _is_sized(ctx: RequestContext, video: FrameList, options: MediaOptions, size_hw: SizeHW) -> bool:
+    """Returns whether the frames are qwen-vl-utils' result, which must not be sized a second time."""
+    if not isinstance(video, np.ndarray | torch.Tensor):
+        return False
+    factor = ctx.configs["video"].processor_config.factor
+    has_its_marks = _is_floating(video) or options.takes_every_frame or options.video_metadata
+    return bool(has_its_marks) and not any(side % factor for side in size_hw)
+
+
+def _is_floating(frames: object) -> bool:
+    if isinstance(frames, torch.Tensor):
+        return frames.is_floating_point()
+    return isinstance(frames, np.ndarray) and frames.dtype.kind == "f"
+
+
+def _check_floats(video: FrameList) -> None:
+    """Refuses frames that were scaled to 1 or normalised, which would all turn black."""
+    floating = [torch.as_tensor(frame) for frame in video if _is_floating(frame)]
+    if any(frame.numel() and frame.max() > _MOST_NORMALISED for frame in floating):
+        return
+    if any(not torch.equal(frame, frame.round()) for frame in floating):
+        raise ValueError("Frames of floats must have values from 0 to 255, and these seem to be rescaled.")
 
 
 def _decoded_hw(frame: object) -> SizeHW | None:
@@ -125,6 +169,7 @@ def open_list(ctx: RequestContext, request: MediaRequest) -> VideoHandle:
     if not 0 < len(video) <= MOST_FRAMES:
         count = f"more than {MOST_FRAMES}" if len(video) else "none"
         raise ValueError(f"A video must have 1 to {MOST_FRAMES} frames, and this one has {count}.")
+    _check_floats(video)
     frames = ListedFrames(ctx, request)
     size_hw = shown_hw(frames.size_hw, frames.pixel_aspect)
     probe = VideoProbe(
@@ -132,8 +177,10 @@ def open_list(ctx: RequestContext, request: MediaRequest) -> VideoHandle:
         fps=_fps_of(options),
         size_hw=size_hw,
         origin="list",
+        timestamps=_timestamps(options, len(video)),
         fixes=frozenset({"frame_lists"}),
         stored_hw=frames.size_hw if size_hw != frames.size_hw else None,
+        is_sized=_is_sized(ctx, video, options, size_hw),
     )
     return VideoHandle(probe, frames=frames)
 
@@ -217,6 +264,8 @@ class ListedFrames:
         if isinstance(decoded, Image.Image):
             return torch.from_numpy(np.array(decoded)), fixes
         pixels = decoded.cpu()
+        if pixels.is_floating_point():  # as qwen-vl-utils returns them
+            pixels = pixels.nan_to_num().round().clamp(0, 255).to(torch.uint8)
         if pixels.dim() != 3 or pixels.dtype != torch.uint8 or 3 not in (pixels.shape[0], pixels.shape[2]):
             raise ValueError(
                 f"A frame must be 8-bit RGB, and this one is {list(pixels.shape)} of {pixels.dtype}."

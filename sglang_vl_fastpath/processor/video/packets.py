@@ -1,6 +1,4 @@
-"""Reads a video packet by packet, for the times and the order of its frames. torchcodec's `Demuxer` does the
-work.
-"""
+"""Reads the times and the order of a video's frames, packet by packet, with torchcodec's `Demuxer`."""
 
 import contextlib
 import os
@@ -77,9 +75,16 @@ def estimated_times(file: VideoFile) -> list[float]:
     return [*times, times[-1] + step]
 
 
-def decode_in_order(file: VideoFile) -> Iterator["RawFrame"]:
-    """Yields every frame, before its colours are converted."""
+def key_frame_time(file: VideoFile, seconds: float) -> float:
+    """Returns the time of the key frame from which the frame at `seconds` is decoded."""
+    return _open(file).streams[0].scan().key_frame_seconds_for(seconds)
+
+
+def decode_in_order(file: VideoFile, start: float | None = None) -> Iterator["RawFrame"]:
+    """Yields every frame from about `start` seconds on, before its colours are converted."""
     demuxer = _open(file)
+    if start is not None:
+        demuxer.seek(start)
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
     decoder = demuxer.streams[0].make_decoder("cpu", num_ffmpeg_threads=threads)
     for packet in demuxer:

@@ -231,10 +231,10 @@ class TestImages(ShownTestCase):
                 )
 
     def test_pages_are_within_the_usual_limits(self):
-        scan = tiff(*[(picture(640, 480), {})] * 4)
+        scan = tiff((picture(400, 352), {}), *[(picture(640, 480), {})] * 3)  # each page has its own size
         limits = {
             "4 images": {"limit_mm_data_per_request": {"image": 3}},
-            "1200 tokens": {"context_length": 1000},
+            "1032 tokens": {"context_length": 1000},
         }
         for cause, options in limits.items():
             with (

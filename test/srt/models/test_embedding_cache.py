@@ -119,7 +119,7 @@ class TestKeptEmbeddings(TestCase):
     def test_what_another_rank_lacks_is_encoded_here_too(self):
         with server_for("qwen3_vl") as server:
             rows = server.with_a_kept_image()
-            with mock.patch.object(ranks, "on_all", lambda answers: [False] * len(answers)):
+            with mock.patch.object(ranks, "true_on_all", lambda answers: [False] * len(answers)):
                 self.assertEqual(server.prefill(server.sent([shot(0)]))[1], rows)
 
     def test_a_client_cannot_name_a_kept_embedding(self):

@@ -185,7 +185,11 @@ class TestVideos(FixTestCase):
             ({"fps": "1", "max_pixels": "150000"}, {"fps": 1, "max_pixels": 150000}),
             ({"max_frames": 1}, {"max_frames": 2}),
             ({"size": {"height": 336, "width": "448"}}, {"max_pixels": 336 * 448}),
-            ({"resized_height": 336, "resized_width": 448, "raw_fps": 9}, {"max_pixels": 336 * 448}),
+            (
+                {"resized_height": "336", "resized_width": 448.0},
+                {"resized_height": 336, "resized_width": 448},
+            ),
+            ({"video_start": 0, "video_end": None}, {}),
             ({"size": [336, 448], "min_frames": 2}, {"max_pixels": 336 * 448}),
             ({"size": 384}, {"max_pixels": 384 * 384}),
             ({"size": {"max_pixels": 150000}}, {"max_pixels": 150000}),
@@ -203,13 +207,20 @@ class TestVideos(FixTestCase):
 
     @parameterized.expand(TOWERS[2:])
     def test_other_options_are_refused_by_name(self, family):
-        names = ("video_start", "video_end")
-        wrong = [{name: 2} for name in names] + [
+        wrong = [
             {"size": "large"},
             {"size": {"depth": 5}},
+            {"size": {"longest_edge": "x"}},
+            {"size": [1, 2, 3]},
             {"nframes": "all"},
+            {"video_start": "soon"},
+            {"video_end": float("nan")},
+            {"resized_height": 336},
+            {"resized_height": "x", "resized_width": 448},
+            {"resized_height": 28, "resized_width": 28000},
+            {"video_metadata": {"fps": 30}},
+            {"video_metadata": {"duration": 3}},
         ]
-        wrong += [{"size": {"longest_edge": "x"}}]
         with serving(family, "on") as processor:
             for option in wrong:
                 with self.subTest(option), self.assertRaisesRegex(ValueError, next(iter(option))):
@@ -247,11 +258,9 @@ def sound_request(rng, family):
         "total_pixels": 10**10,
         "max_frames": rng.choice([64, 9999]),
     }
-    loose |= {"size": {"longest_edge": 10**9}, "fps": 30}
+    loose |= {"size": {"longest_edge": 10**9}}
     media = rng.choices(images, k=rng.randint(0, 2)), rng.choices(videos, k=rng.randint(0, 1))
     limits = dict(rng.sample(sorted(loose.items()), rng.randint(0, 3)))
-    if any(isinstance(video, list) for video in media[1]):
-        limits.pop("fps", None)  # which would say how fast these frames are
     field = rng.choice(["mm_processor_kwargs", "images_config", "video_config"])
     return (media if any(media) else ([images[0]], [])), {field: limits}
 

@@ -110,6 +110,7 @@ class TestPng(TestCase):
                 found.append(results)
                 used = parts.used()
         assert_identical(*found)
+        assert_identical(*(found[1][name]["positions"] for name in ("turned", "turned at its end")))
         self.assertIn("png_decoder", used)
 
     def test_which_files_it_takes(self):
