@@ -1,6 +1,7 @@
-"""`sglang-vl-fastpath status`, `verify`, `advise` and `bench`."""
+"""`sglang-vl-fastpath status`, `verify`, `advise`, `inspect` and `bench`."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -46,6 +47,25 @@ def _bench(arguments: Sequence[str]) -> int:
     return _module("bench.main").main(arguments)
 
 
+def _inspect(args: argparse.Namespace, flags: Sequence[str]) -> int:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # it may run beside a server, whose memory it must not take
+    try:
+        if args.save:
+            os.makedirs(args.save, exist_ok=True)
+    except OSError as error:
+        print(f"{args.save} cannot be made a folder: {error.strerror}.", file=sys.stderr)
+        return 2
+    arguments = {name: getattr(args, name) for name in ("paths", "save", "json", "options")}
+    return _run_with_sglang("inspect", json.dumps(arguments), *flags).returncode
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with contextlib.suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"max_pixels": 200704}'""")
+
+
 def _patch_names(text: str) -> list[str]:
     names, known = [name.strip().lower() for name in text.split(",")], [patch.name for patch in PATCHES]
     if unknown := [name for name in names if name not in known]:
@@ -57,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "bench":  # which has a parser of its own
         return _bench(argv[1:])
-    parser = argparse.ArgumentParser("sglang-vl-fastpath", epilog=f"The first three follow {VARIABLE}.")
+    parser = argparse.ArgumentParser("sglang-vl-fastpath", epilog=f"All but bench follow {VARIABLE}.")
     parser.add_argument("--version", action="version", version=sglang_vl_fastpath.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     shown = commands.add_parser("status", help="say which patches apply to the installed SGLang")
@@ -89,6 +109,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="also time the model's tower here, under each setting and attention back end (up to 3 minutes)",
     )
     advise.add_argument("--url", help="of a running server with --enable-metrics: what it saves and repeats")
+    inspect = commands.add_parser(
+        "inspect",
+        help="show what the model sees of your files, as stock and under the setting",
+        usage="%(prog)s FILE_OR_FOLDER... --model-path MODEL [options] [SGLang's other flags]",
+        allow_abbrev=False,
+    )
+    inspect.add_argument("paths", nargs="+", metavar="FILE_OR_FOLDER")
+    inspect.add_argument("--model-path", "--model", required=True, help="its weights are not loaded")
+    inspect.add_argument("--save", metavar="FOLDER", help="write a PNG for each file, with both views")
+    inspect.add_argument("--json", action="store_true")
+    inspect.add_argument(
+        "--options", type=_json_object, default={}, metavar="JSON", help="a request's mm_processor_kwargs"
+    )
     commands.add_parser("bench", help="compare two servers on your own traffic, or time the ops")
     args, flags = parser.parse_known_args(argv)
     if args.command == "advise":
@@ -102,6 +135,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if flags and not args.model_path:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     flags = ["--model-path", args.model_path, *flags] if args.model_path else []
+    if args.command == "inspect":
+        return _inspect(args, flags)
     if args.command == "verify":
         return _run_with_sglang("verify", *flags).returncode
     model = None

@@ -44,17 +44,21 @@ def resolve(flags: Sequence[str]) -> Resolved:
         raise SystemExit(2) from error
 
 
-def _processor(arguments: Any, hf_config: Any) -> object:
+def load_hf_processor(arguments: Any) -> object:
     from sglang.srt.managers.tokenizer_manager import get_processor
 
-    family = describing.processor_family(hf_config.architectures)
-    if family is None:
-        return None
-    whole = get_processor(
+    return get_processor(
         arguments.tokenizer_path or arguments.model_path,
         trust_remote_code=arguments.trust_remote_code,
         revision=arguments.revision,
     )
+
+
+def _processor(arguments: Any, hf_config: Any) -> object:
+    family = describing.processor_family(hf_config.architectures)
+    if family is None:
+        return None
+    whole = load_hf_processor(arguments)
     owner = pkgutil.resolve_name(family.processor)(hf_config, arguments, whole, "default", skip_mm_pool=True)
     owner.shutdown()
     return owner

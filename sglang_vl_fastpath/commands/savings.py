@@ -51,6 +51,11 @@ def _repeated(figures: Figures, ranks: int) -> Iterator[str]:
             yield f"{count:,.0f} items were prepared again that {_CAUSES[cause]}."
 
 
+def _fixes(figures: Figures) -> list[str]:
+    counts = sorted(figures.by("faults_total", "fix").items(), key=lambda pair: (-pair[1], pair[0]))
+    return [f"{name}: {count:,.0f}" for name, count in counts if count] or ["None so far."]
+
+
 def _misses(figures: Figures) -> dict[str, float]:
     return figures.by("cache_misses_by_cause_total", "cause")
 
@@ -97,6 +102,7 @@ def render(figures: Figures, settings: Settings) -> str:
     [(info, _), *_], ranks = figures.labelled("info"), ranks_of(settings)
     lines = [f"{settings.get('served_model_name', 'An encoder')} under {info['mode']}, since its start"]
     lines += ["", "Saved", *(f"  {line}" for line in _saved(figures, ranks))]
+    lines += ["", "Fixes that have acted, and how often", *(f"  {line}" for line in _fixes(figures))]
     lines += ["", "Still repeated", *(f"  {line}" for line in _repeated(figures, ranks)), ""]
     changes = [*_media_cache(figures), *_lost_patches(figures)]
     for number, change in enumerate(changes, 1):

@@ -64,6 +64,7 @@ def _prepared(item: PlannedItem, feature: _Feature, cost: float) -> PreparedItem
         key=item.key,
         kind=plan.kind,
         grid=feature.grid,
+        shown_hw=plan.shown_hw or plan.source_hw,
         byte_table=feature.byte_table,
         timestamps=plan.timestamps,
         seconds_per_grid=plan.seconds_per_grid,

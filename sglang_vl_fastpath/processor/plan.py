@@ -16,13 +16,14 @@ class VideoProbe:
 
     num_frames: int
     fps: float  # on average
-    size_hw: SizeHW  # as a player shows it
+    size_hw: SizeHW  # with square pixels, if `pixel_shape` is on
     # A `list` of frames is sampled and sized as a file is. `ready` frames go to transformers as they came.
     origin: Literal["file", "list", "ready"] = "file"
     timestamps: tuple[float, ...] | None = None  # of each frame, if the rate varies
     fixes: frozenset[str] = frozenset()  # the fixes that have acted so far
     stored_hw: SizeHW | None = None  # the size at which it is decoded, if its pixels are not square
     flip_axis: int | None = None  # the axis to mirror after decoding, counted from the last
+    shown_hw: SizeHW | None = None  # with square pixels whatever the fixes, if they are not square
     is_sized: bool = False  # whether these are frames that qwen-vl-utils has resized already
 
     @property
@@ -50,6 +51,7 @@ class Plan:
     seconds_per_grid: float | None = None  # between two time steps, for a model whose positions count time
     fixes: frozenset[str] = frozenset()  # the fixes that act on the item
     flip_axis: int | None = None
+    shown_hw: SizeHW | None = None  # as a viewer shows the source, if that is not how it is decoded
 
     @property
     def kind(self) -> Kind:

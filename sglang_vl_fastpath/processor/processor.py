@@ -27,7 +27,7 @@ from sglang_vl_fastpath.processor.inputs.digests import key_of
 from sglang_vl_fastpath.processor.inputs.fields import is_empty
 from sglang_vl_fastpath.processor.inputs.requests import media_requests
 from sglang_vl_fastpath.processor.models.registry import family_for
-from sglang_vl_fastpath.processor.output import items
+from sglang_vl_fastpath.processor.output import details, items
 from sglang_vl_fastpath.processor.prompt import ParsedPrompt
 from sglang_vl_fastpath.processor.switches import Switches
 from sglang_vl_fastpath.processor.types import MediaRequest
@@ -70,6 +70,7 @@ class FastpathProcessor(SglangProcessor):
             self._fastpath_setting = setting
             self.mm_preprocess_cache.clear()
         if switches is None or self.fastpath is None:
+            details.explain_absence(request_obj, "our processor is off")
             return await run_stock()
         ctx = setup.request_context(self.fastpath, self, switches, input_text, image_data, request_obj)
         with errors.naming_the_row(request_obj):
@@ -120,7 +121,7 @@ async def process(ctx: RequestContext, run_stock: RunStock) -> upstream.Output:
         parsed = await _parse(ctx)
         if isinstance(parsed, str):
             _count_fallback(ctx, parsed)
-            return await _process_in_sglang(ctx, run_stock)
+            return await _process_in_sglang(ctx, run_stock, parsed)
         requests, parsed_prompt = parsed
 
         if await artifacts.is_for_sglangs_cache(ctx, requests, parsed_prompt):
@@ -128,7 +129,7 @@ async def process(ctx: RequestContext, run_stock: RunStock) -> upstream.Output:
             ctx.switches.count_fallback("chat_prefix", reason)
             ctx.switches.count_fallback("embedding_cache", reason)
             with contextlib.suppress(errors.SeveralPages):  # SGLang's cache has one image for each file
-                return await _process_in_sglang(ctx, run_stock)
+                return await _process_in_sglang(ctx, run_stock, reason)
 
         work = _process_here(ctx, requests, parsed_prompt)
         if ctx.media["video"] and ctx.switches.use("media"):
@@ -159,7 +160,7 @@ def _count_fallback(ctx: RequestContext, reason: str) -> None:
         ctx.switches.count_fallback("media")
 
 
-async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock) -> upstream.Output:
+async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock, reason: str) -> upstream.Output:
     """Returns the result of SGLang's own processor, once it has passed our checks."""
     if ctx.switches.use("grid_limit"):
         grids.check_preprocessed(ctx.preprocessed)
@@ -171,6 +172,7 @@ async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock) -> upstre
     except BaseException:
         items.discard(ctx, output)
         raise
+    details.explain_absence(ctx.request, f"SGLang's own processor has served it: {reason}")
     return output
 
 
@@ -214,4 +216,5 @@ async def _process_here(
     check_output(ctx, output)
     if len(expanded.ids) < ctx.state.context_length:
         metrics.count_savings(prepared.saved_seconds)
+    details.record(ctx, [(prepared.requests[index], prepared.metadata[index]) for index in order])
     return output

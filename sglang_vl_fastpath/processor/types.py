@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sglang_vl_fastpath.common.media import Kind
+from sglang_vl_fastpath.common.media import Kind, SizeHW
 from sglang_vl_fastpath.processor.inputs.options import NO_OPTIONS, MediaOptions
 from sglang_vl_fastpath.processor.plan import Plan
 
@@ -78,6 +78,7 @@ class ItemMetadata:
     key: str
     kind: Kind
     grid: tuple[int, ...]
+    shown_hw: SizeHW  # the source's size, as a viewer shows it
     byte_table: bytes | None  # what each byte stands for, if the feature holds 8-bit pixels
     timestamps: tuple[float, ...]  # of each frame, in seconds
     seconds_per_grid: float | None

@@ -286,7 +286,7 @@ class TestStartUp(GraphTestCase):
     def report(self, family):
         model = next(one for one in KNOWN.values() if one.type == family)._replace(on_an_encoder=True)
         with self.assertLogs(LOG) as logs:
-            summary._report("encoder", model)
+            summary._report("encoder", model, why_no_http=None)
         return logs.output[-1].partition(";")[0]
 
     def test_it_logs_its_time_and_memory(self):

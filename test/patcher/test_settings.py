@@ -5,6 +5,7 @@ from parameterized import parameterized
 from sglang_vl_fastpath.catalog import PATCHES, RECORDS
 from sglang_vl_fastpath.patcher.settings import switched_off
 
+OF_THE_ROUTES = ("batch_rows", "request_bodies", "reply_details", "engine_options")
 ALL = {patch.name for patch in PATCHES}
 EXACT = {patch.name for patch in PATCHES if patch.kind == "exact"}
 FIXES = {patch.name for patch in PATCHES if patch.kind == "fix"}
@@ -51,10 +52,10 @@ class TestSettings(unittest.TestCase):
     @parameterized.expand(
         [
             ("off,+cu_seqlens", set()),
-            ("off,+glm_pixels", {"processor_choice", "glm_processor", "batch_rows", "request_bodies"}),
+            ("off,+glm_pixels", {"processor_choice", "glm_processor", *OF_THE_ROUTES}),
             (
                 "off,+qwen_checks",
-                {"processor_choice", "qwen_processor", "encoder_pipeline", "batch_rows", "request_bodies"},
+                {"processor_choice", "qwen_processor", "encoder_pipeline", *OF_THE_ROUTES},
             ),
         ]
     )

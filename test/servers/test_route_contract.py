@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from sglang_vl_fastpath.processor.routes.table import ROUTES
+from sglang_vl_fastpath.processor.routes.table import ROUTES, SAGEMAKER
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from support import route_bodies
@@ -24,6 +24,7 @@ from support.servers import QUICK_BOOT, ServerTestCase, passes_during
 
 MANUAL = Path(__file__).parents[2] / "docs/routes.md"
 OPTION = {"mm_processor_kwargs": {"max_pixels": 20000}}
+DETAILS = {"mm_processor_kwargs": {"return_media_details": True}}
 # As a reranker's template does, it renders a query and a document, and no chat's messages.
 RERANKER = """<|im_start|>system
 The answer can only be "yes" or "no".<|im_end|>
@@ -49,11 +50,8 @@ engine = sglang.Engine(server_args=ServerArgs.from_cli_args(parser.parse_args())
 def tokens(kind, item, **fields):
     prompt = f"<|vision_start|><|{kind}_pad|><|vision_end|>?"
     fields[f"{kind}_data"] = [item]
-    try:
-        info = engine.generate(prompt, {"max_new_tokens": 1}, **fields)["meta_info"]
-    except TypeError as error:
-        return str(error)
-    return info["prompt_tokens"], info["cached_tokens"]
+    info = engine.generate(prompt, {"max_new_tokens": 1}, **fields)["meta_info"]
+    return info.get("media_details") or (info["prompt_tokens"], info["cached_tokens"])
 
 url = data_url(encode_image(picture(320, 256)))
 pair = torch.full((4, 3, 64, 64), 200.0), {"fps": 2, "frames_indices": [0, 1, 2, 3], "total_num_frames": 4}
@@ -63,6 +61,7 @@ found = {
     "video": tokens("video", pair),
     "own option": tokens("image", {"url": url, "max_pixels": 20000}),
     "option": tokens("image", url, mm_processor_kwargs={"max_pixels": 20000}),
+    "details": tokens("video", pair, mm_processor_kwargs={"return_media_details": True}),
     "salt": tokens("image", url, cache_salt="a"),
 }
 print("FOUND", json.dumps(found), "END", flush=True)
@@ -121,19 +120,28 @@ class TestRouteContract(ServerTestCase):
         return "400"
 
     def row_of(self, path, make_body):
-        """Returns the outcome for an image, a video, an option and a salt."""
+        """Returns the outcome for an image, a video, an option, a salt and the media details."""
         body = make_body("image", new_url("image"))
         image = self.outcome(path, body, "image")
         video = self.outcome(path, make_body("video", new_url("video")), "video")
         if image == "400":
-            return [image, video, "-", "-"]
+            return [image, video, "-", "-", "-"]
         self.assertEqual(self.outcome(path, body, "image"), "cached")
         option = self.outcome(path, body | OPTION, "mm_processor_kwargs")
         salt = self.outcome(path, body | {"cache_salt": "a"}, "cache_salt")
         if salt == "yes":
             self.assertEqual(self.outcome(path, body | {"cache_salt": "a"}, "cache_salt"), "cached")
             self.assertEqual(self.outcome(path, body | {"cache_salt": "b"}, "cache_salt"), "yes")
-        return [image, video, option, salt]
+        return [image, video, option, salt, self.place_of_details(path, body)]
+
+    def place_of_details(self, path, body):
+        reply = self.server.post(path, self.named(body | DETAILS))
+        if reply.status_code == 400:
+            self.assertIn("return_media_details", reply.text)
+            return "400"
+        self.assertIn('"source_width":320', reply.text)
+        self.assertNotIn("media_details", self.server.post(path, self.named(body)).text)
+        return "`sglext`" if "sglext" in reply.json() else "`meta_info`"
 
     def check_routes(self, role):
         for (server, path), make_body in BODIES.items():
@@ -158,17 +166,24 @@ class TestRouteContract(ServerTestCase):
         with_a_prompt = {path for _, path in BODIES}
         others = {*route_bodies.WITHOUT_A_PROMPT.split(), *route_bodies.WITHOUT_AN_ANSWER.split()}
         self.assertEqual(sglangs_routes() - with_a_prompt - others, set())
-        self.assertEqual(with_a_prompt, ROUTES.keys())
+        self.assertEqual(with_a_prompt, {*ROUTES, SAGEMAKER})
         self.assertEqual(len(re.findall(r"(?m)^\| `/", MANUAL.read_text())), len(BODIES))
 
     def test_a_server_that_generates(self):
-        self.serve(parts.checkpoint(FAMILY), *["--enable-response-store"] * (not is_old_line()))
+        self.serve(
+            parts.checkpoint(FAMILY), "--log-requests", *["--enable-response-store"] * (not is_old_line())
+        )
         self.check_routes(GENERATES)
 
         with self.subTest("a stored turn keeps its options"):
             first = self.post("/v1/responses", route_bodies.responses("image", new_url("image")) | OPTION)
             following = {"input": "?", "max_output_tokens": 3, "previous_response_id": first["id"]}
             self.assertEqual(self.outcome("/v1/responses", following, "image"), "cached")
+
+        with self.subTest("the log has the details of a request that does not ask for them"):
+            self.post("/generate", route_bodies.generate("image", new_url("image")) | {"rid": "logged"})
+            [line] = re.findall(r'{"event": "request.media_details", "rid": "logged".*', self.server.log())
+            self.assertEqual([entry["tokens"] for entry in json.loads(line)["media_details"]], [80])
 
     def test_a_server_that_embeds(self):
         self.serve(parts.checkpoint(FAMILY), "--is-embedding")
@@ -188,6 +203,11 @@ class TestRouteContract(ServerTestCase):
             "image in input": {"content": forms[:1]},
         }.items():
             self.assertEqual(self.outcome("/v1/embeddings", {"input": [entry]}, cause), "400")
+
+        with self.subTest("SageMaker's route embeds too"):
+            self.assertEqual(
+                self.outcome("/invocations", {"input": [{"image": new_url("image")}]}, "image"), "yes"
+            )
 
         with self.subTest("each row has its own options"):
             large = data_url(encode_image(picture(896, 640)))
@@ -221,5 +241,6 @@ class TestRouteContract(ServerTestCase):
         self.assertEqual([found["image"], found["again"], found["salt"]], [[83, 0], [83, 82], [83, 0]])
         self.assertLess(found["own option"][0], 30)
         self.assertGreater(found["video"][0], 8)
-        self.assertIn("mm_processor_kwargs", found["option"])
-        self.assert_in_the_manual("Engine", GENERATES, ["yes", "yes", "on an item", "yes"])
+        self.assertEqual(found["option"][0], found["own option"][0])
+        self.assertEqual(found["details"][0]["frame_seconds"], [0, 0.5, 1, 1.5])
+        self.assert_in_the_manual("Engine", GENERATES, ["yes", "yes", "yes", "yes", "`meta_info`"])

@@ -79,7 +79,11 @@ class TestRoutes(ServerTestCase):
             "1 video(s)", self.server.post("/v1/responses", body).text
         )  # only the template shows this
         source = {"type": "file", "file_id": "file-1"}
-        body = {"messages": user({"type": "image", "source": source}), "max_tokens": 1, "stream": True}
+        body = {
+            "messages": user({"type": "image", "source": source}, TEXT | {"type": "text"}),
+            "max_tokens": 1,
+            "stream": True,
+        }
         self.assertIn("1 image(s)", self.tokens("/v1/messages", **body))
 
     def test_two_sizes_are_no_height_and_width(self):

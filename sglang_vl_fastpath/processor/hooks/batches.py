@@ -7,6 +7,7 @@ from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.inputs import fields
 from sglang_vl_fastpath.processor.inputs.options import SentOptions
+from sglang_vl_fastpath.processor.output.details import REPORT
 from sglang_vl_fastpath.processor.validation.errors import ROW
 
 _OPTIONS_BY_ROW = "fastpath_options_by_row"  # the attribute in which a batch keeps them, for each kind
@@ -20,8 +21,8 @@ def get_row(site: Site, self: upstream.Batch, i: int) -> object:
         return row
     if self.batch_size > 1:
         setattr(row, ROW, i)
-    for name in (*fields.TENANT_FIELDS, "mm_processor_kwargs"):
-        if name in vars(self) and not hasattr(type(self), name):  # `routes/carry.py` has added it
+    for name in (*fields.TENANT_FIELDS, "mm_processor_kwargs", REPORT):
+        if name in vars(self) and not hasattr(type(self), name):  # `routes.generate_request` has added it
             setattr(row, name, getattr(self, name))
     if site.patch.sibling("request_options"):
         if _OPTIONS_BY_ROW not in vars(self):

@@ -13,6 +13,8 @@ from sglang_vl_fastpath.processor.hooks.patches import (
 
 _REQUESTS = "sglang.srt.managers.io_struct"
 _HTTP = "sglang.srt.entrypoints.http_server"
+_OPENAI = "sglang.srt.entrypoints.openai.serving_base"
+_ENGINE = "sglang.srt.entrypoints.engine"
 _PREPROCESSOR = "sglang.srt.disaggregation.encoder.preprocessor"
 _RECEIVER = "sglang.srt.disaggregation.encoder.receiver"
 _QWEN2_5 = only(QWEN2_5_VL.text, lambda model: model.type == "qwen2_5_vl")
@@ -247,8 +249,40 @@ CARRIERS = (
             reads=protocols("Body", "Http", "Generating"),
         ),
         needs=ANY_PROCESSOR,
-        uses=("request_options", "dropped_media"),
+        uses=("request_options", "dropped_media", "reply_details"),
         carries=("request_options", "dropped_media"),
+        is_internal=True,
+    ),
+    Patch(
+        "reply_details",
+        "exact",
+        ALL_MODELS,
+        why="The replies of OpenAI's routes have no place for what the model saw.",
+        retire_when="stock returns media details",
+        module=_OPENAI,
+        hook=Hook(
+            wraps={f"{_OPENAI}:OpenAIServingBase.handle_request": hook_adapter("routes:handle_request")},
+            reads=protocols("OpenAiRoute"),
+        ),
+        needs=ANY_PROCESSOR,
+        is_internal=True,
+    ),
+    Patch(
+        "engine_options",
+        "exact",
+        ALL_MODELS,
+        why="`sglang.Engine` has no argument for a request's options.",
+        retire_when="its methods take `mm_processor_kwargs`",
+        module=_ENGINE,
+        hook=Hook(
+            wraps={
+                f"{_ENGINE}:Engine.{prefix}{name}": hook_adapter(f"engine:{prefix}call")
+                for prefix in ("", "async_")
+                for name in ("generate", "encode")
+            },
+            reads=protocols("Engine"),
+        ),
+        needs=("request_bodies",),
         is_internal=True,
     ),
     Patch(

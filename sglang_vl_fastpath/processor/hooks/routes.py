@@ -1,29 +1,42 @@
 """The two wrappers that every route passes: where a body is parsed, and where a request is handed on.
 
 The first finds the media that a client has sent. The second sees to it that the model gets that media, with
-its options and its salt. Neither touches a request without media.
+its options and its salt, and that the reply has the media details if the client asks. A third wrapper moves
+those details into the replies of OpenAI's routes.
 """
 
 from collections.abc import AsyncIterator
 from typing import Any
 
 from sglang_vl_fastpath.patcher.sites import Site
-from sglang_vl_fastpath.processor.hooks import upstream
+from sglang_vl_fastpath.processor.hooks import engine, upstream
+from sglang_vl_fastpath.processor.output import details
 from sglang_vl_fastpath.processor.routes import body as bodies
-from sglang_vl_fastpath.processor.routes import carry
+from sglang_vl_fastpath.processor.routes import carry, replies
 from sglang_vl_fastpath.processor.routes.parts import Part, find_parts, parts_in
 from sglang_vl_fastpath.processor.routes.table import RESPONSES, Route, route_at
 
-_SENT = "fastpath_sent_body"  # the key in a connection's scope. Its value is None for a body without media
+# The keys in a connection's scope
+_SENT = "fastpath_sent_body"  # None for a body without media
+_DETAILS = "fastpath_media_details"  # for a body that asks: a list that gets the details of each row
+_NO_DETAILS = (
+    "The reply of {path} has no place for return_media_details. "
+    "Ask /v1/chat/completions, /v1/embeddings, /generate or /encode."
+)
 
 
 async def parse_body(site: Site, self: Any) -> object:
     """Returns the parsed body, which SGLang validates next."""
     body = await site.original(self)
     path = getattr(self.scope.get("route"), "path", "")
-    route = route_at(path)
-    if route and isinstance(body, dict) and _SENT not in self.scope and _has_our_processor(self.app):
+    route = route_at(path, body) if isinstance(body, dict) else None
+    if route and _SENT not in self.scope and _has_our_processor(self.app):
         self.scope[_SENT] = _prepare_body(site, self.app, path, route, body)
+        if details.is_asked_for(body.get("mm_processor_kwargs")):
+            if route.details_in == "meta_info" or (route.details_in and site.patch.sibling("reply_details")):
+                self.scope[_DETAILS] = []
+            elif self.scope[_SENT]:
+                raise upstream.load(upstream.Http).HTTPException(400, _NO_DETAILS.format(path=path))
     return body
 
 
@@ -58,19 +71,40 @@ def _stored_parts(app: Any, body: bodies.Body) -> list[Part]:
 
 
 def generate_request(
-    site: Site, self: object, obj: upstream.Request, request: object = None, *args: object, **kwargs: object
+    site: Site,
+    self: upstream.Generating,
+    obj: upstream.Request,
+    request: object = None,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     """Returns SGLang's stream of outputs.
 
     It is no generator itself, so that it adds nothing to each token.
     """
-    sent = getattr(request, "scope", {}).get(_SENT)
-    if sent:
-        try:
+    scope = getattr(request, "scope", {})
+    try:
+        if sent := scope.get(_SENT):
             _complete_request(site, sent, obj)
-        except ValueError as error:
-            return _raising(error)
-    return site.original(self, obj, request, *args, **kwargs)
+        elif options := engine.options_of_the_call.get():
+            carry.add_shared_options({"mm_processor_kwargs": options}, obj)
+    except ValueError as error:
+        return _raising(error)
+
+    is_asked_for = _DETAILS in scope or details.is_asked_for(getattr(obj, "mm_processor_kwargs", None))
+    request_logs = self.request_logger.targets if self.request_logger.log_requests else ()
+    report = details.Report(is_asked_for, request_logs)
+    if is_asked_for or request_logs:
+        setattr(obj, details.REPORT, report)
+    outputs = site.original(self, obj, request, *args, **kwargs)
+    return replies.with_meta_info(outputs, obj, report, scope.get(_DETAILS, [])) if is_asked_for else outputs
+
+
+async def handle_request(site: Site, self: object, request: object, raw_request: object) -> object:
+    """Returns the reply of one of OpenAI's routes."""
+    reply = await site.original(self, request, raw_request)
+    found = getattr(raw_request, "scope", {}).get(_DETAILS)
+    return reply if found is None else replies.with_sglext(reply, found)
 
 
 def _complete_request(site: Site, sent: carry.SentBody, obj: upstream.Request) -> None:

@@ -80,9 +80,24 @@ class TokenizerManager(Protocol):
 
 @defined_in(f"{_MANAGER}:TokenizerManager")
 class Generating(Protocol):
+    request_logger: Any
+
     async def generate_request(
         self, obj: Request, request: object = None, *args: object, **kwargs: object
     ) -> object: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.openai.serving_base:OpenAIServingBase")
+class OpenAiRoute(Protocol):
+    async def handle_request(self, request: object, raw_request: object) -> object: ...
+
+
+@defined_in(f"{_SRT}.entrypoints.engine:Engine")
+class Engine(Protocol):
+    def generate(self, *args: object, **kwargs: object) -> object: ...
+    def encode(self, *args: object, **kwargs: object) -> object: ...
+    async def async_generate(self, *args: object, **kwargs: object) -> object: ...
+    async def async_encode(self, *args: object, **kwargs: object) -> object: ...
 
 
 @defined_in(f"{_SRT}.entrypoints.http_server")

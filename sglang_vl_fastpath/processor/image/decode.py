@@ -12,7 +12,7 @@ from sglang_vl_fastpath.processor.context import RequestContext
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.image import alpha, metadata, png, sizing
 from sglang_vl_fastpath.processor.image.sizing import Pixels
-from sglang_vl_fastpath.processor.models.sizing import is_stretched
+from sglang_vl_fastpath.processor.models.sizing import is_stretched, shown_hw
 from sglang_vl_fastpath.processor.plan import Plan
 from sglang_vl_fastpath.processor.types import LoadedMedia, MediaRequest, PlannedItem
 from sglang_vl_fastpath.processor.validation.errors import naming_image_errors
@@ -64,8 +64,16 @@ def decode_item(ctx: RequestContext, item: PlannedItem[ImageHandle]) -> PlannedI
     # Without `upright_photos` a turned photo may stay on its side, and a PNG's turn may follow its pixels.
     if sizing.size_of(pixels) != plan.source_hw:
         plan = _plan(ctx, request, sizing.size_of(pixels), item.handle.pixel_aspect)
-    plan = replace(plan, fixes=plan.fixes | fixes)
+    plan = replace(plan, fixes=plan.fixes | fixes, shown_hw=_shown_hw(item, plan.source_hw))
     return PlannedItem(item.media, item.key, plan, pixels, item.matches_digest, item.cost + watch.seconds)
+
+
+def _shown_hw(item: PlannedItem[ImageHandle], decoded_hw: SizeHW) -> SizeHW:
+    """Returns the size at which a viewer shows the image, whichever fixes are on."""
+    header = item.handle.header
+    size_hw = item.plan.source_hw if header.is_sideways else decoded_hw
+    pixel_aspect = header.upright_pixel_aspect
+    return shown_hw(size_hw, pixel_aspect) if is_stretched(pixel_aspect) else size_hw
 
 
 def _plan(ctx: RequestContext, request: MediaRequest, size_hw: SizeHW, pixel_aspect: float) -> Plan:
@@ -92,7 +100,7 @@ def open_image(ctx: RequestContext, content: object, page: int | None = None) ->
             fixes.add("tiff_pages")
 
     header = metadata.read_header(file) if file else metadata.Header()
-    pixel_aspect = 1 / header.pixel_aspect if header.is_sideways else header.pixel_aspect
+    pixel_aspect = header.upright_pixel_aspect
     if "pixel_shape" in switches and is_stretched(pixel_aspect):
         fixes.add("pixel_shape")
     else:

@@ -32,6 +32,10 @@ class Header(NamedTuple):
     def is_sideways(self) -> bool:
         return self.orientation > 4
 
+    @property
+    def upright_pixel_aspect(self) -> float:
+        return 1 / self.pixel_aspect if self.is_sideways else self.pixel_aspect
+
 
 def open_file(content: object) -> Image.Image | None:
     """Returns the image without decoding it, or None if it is nothing that Pillow can read."""

@@ -63,7 +63,8 @@ class Qwen2(ModelFamily):
     ) -> Plan:
         if probe.origin == "ready":
             processor_config = config.processor_config.with_kwargs(**config.settings)
-            plan = Plan(processor_config, probe.size_hw, frame_indices=tuple(range(probe.num_frames)))
+            indices = tuple(range(probe.num_frames))
+            plan = Plan(processor_config, probe.size_hw, None, indices, probe.timestamps or ())
         else:
             plan = self._sample(config, probe, options)
         if self.stocks_fps is None:

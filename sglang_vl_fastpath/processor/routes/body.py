@@ -83,8 +83,9 @@ def move_options_to_parts(body: Body, parts: Sequence[Part]) -> None:
 def why_refused(path: str, route: Route, body: Body, parts: Sequence[Part]) -> str | None:
     """Returns the text of a 400 for a body with media, or None if the route reads all of it."""
     for part in parts:
-        if part.place not in route.takes:
-            own_places = f". This route takes media in {', '.join(route.takes)}" if route.takes else ""
+        if part.place not in route.takes or (part.kind == "video" and not route.takes_video):
+            has_another_place = route.takes and part.place not in route.takes
+            own_places = f". This route takes media in {', '.join(route.takes)}" if has_another_place else ""
             where_else = _WHERE_ELSE.format(kind=part.kind if part.kind in KINDS else "image")
             return f"{path} would leave out the {part.kind} in {part.place}. {where_else}{own_places}."
     if route is RESPONSES:  # which starts a stream before `carry.py` could refuse

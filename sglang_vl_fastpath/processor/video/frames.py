@@ -165,7 +165,7 @@ def open_list(ctx: RequestContext, request: MediaRequest) -> VideoHandle:
     video = cast(FrameList, request.url)
     options, _ = ctx.family.with_server_limits(ctx.configs["video"], request.options)
     if _is_ready(ctx, replace(request, options=options)):
-        return _open_ready_frames(video)
+        return _open_ready_frames(video, options)
     if not 0 < len(video) <= MOST_FRAMES:
         count = f"more than {MOST_FRAMES}" if len(video) else "none"
         raise ValueError(f"A video must have 1 to {MOST_FRAMES} frames, and this one has {count}.")
@@ -185,7 +185,7 @@ def open_list(ctx: RequestContext, request: MediaRequest) -> VideoHandle:
     return VideoHandle(probe, frames=frames)
 
 
-def _open_ready_frames(video: FrameList) -> VideoHandle:
+def _open_ready_frames(video: FrameList, options: MediaOptions) -> VideoHandle:
     fps = 0.0
     if isinstance(video[0], Mapping):
         video, metadata = upstream.load(upstream.GlmModule).preprocess_video_frames_sync(video)
@@ -195,7 +195,9 @@ def _open_ready_frames(video: FrameList) -> VideoHandle:
     size_hw = _decoded_hw(video[0])
     if size_hw is None:
         raise ValueError("A frame must be an RGB image.")
-    return VideoHandle(VideoProbe(len(video), fps, size_hw, "ready"), ready_frames=video)
+    count = len(video)
+    timestamps = _timestamps(options, count) or tuple(index / _fps_of(options) for index in range(count))
+    return VideoHandle(VideoProbe(count, fps, size_hw, "ready", timestamps[:count]), ready_frames=video)
 
 
 async def fetch_sampled(ctx: RequestContext, handle: VideoHandle, plan: Plan) -> None:

@@ -162,18 +162,18 @@ def _as_a_player_shows(
     """Returns the probe with the mirroring and the stretching that the file asks for.
     torchcodec only turns.
     """
-    if ctx.switches.fixes.isdisjoint(("mirrored_videos", "pixel_shape")):
-        return probe
     display = container.read_display(file, decoder.stream_index)
     is_sideways = round(getattr(decoder.metadata, "rotation", None) or 0) % 180 == 90
     if display.is_mirrored and "mirrored_videos" in ctx.switches:
         # The turn follows from where the matrix takes a row, so it is the stored columns that run backwards.
         probe = replace(probe, flip_axis=-1 if is_sideways else -2, fixes=probe.fixes | {"mirrored_videos"})
     pixel_aspect = display.pixel_aspect or float(decoder.metadata.pixel_aspect_ratio or 1)
-    if is_stretched(pixel_aspect) and "pixel_shape" in ctx.switches:
-        size_hw = shown_hw(probe.size_hw, 1 / pixel_aspect if is_sideways else pixel_aspect)
-        probe = replace(probe, size_hw=size_hw, stored_hw=probe.size_hw, fixes=probe.fixes | {"pixel_shape"})
-    return probe
+    if not is_stretched(pixel_aspect):
+        return probe
+    size_hw = shown_hw(probe.size_hw, 1 / pixel_aspect if is_sideways else pixel_aspect)
+    if "pixel_shape" not in ctx.switches:
+        return replace(probe, shown_hw=size_hw)
+    return replace(probe, size_hw=size_hw, stored_hw=probe.size_hw, fixes=probe.fixes | {"pixel_shape"})
 
 
 def _with_true_timing(ctx: RequestContext, handle: VideoHandle, decoder: "VideoDecoder") -> VideoHandle:

@@ -51,7 +51,12 @@ def plan_video(ctx: RequestContext, request: MediaRequest, probe: VideoProbe) ->
         plan = replace(_with_pre_resize(plan, plan.size_hw), source_hw=probe.stored_hw)
 
     check_plan(request, plan)
-    return replace(plan, flip_axis=probe.flip_axis, fixes=plan.fixes | server_fixes)
+    return replace(
+        plan,
+        flip_axis=probe.flip_axis,
+        shown_hw=probe.shown_hw or probe.size_hw,
+        fixes=plan.fixes | server_fixes,
+    )
 
 
 def _frames_in_range(request: MediaRequest, probe: VideoProbe) -> range:

@@ -70,6 +70,11 @@ class TestAdvice(TestCase):
             (missed("no_room") | {"cache_lost_bytes": 400 << 20}, {}, "no room(?s:.*)CACHE_MB=1500\n"),
             (missed("evicted", 1) | {"cache_lost_bytes": 1 << 20}, {}, "nothing to advise"),
             (missed("not_kept"), {}, "first sight(?s:.*)nothing to advise"),
+            (
+                {'faults_total{fix="deep_grey"}': 2, 'faults_total{fix="video_time"}': 1200},
+                {},
+                "video_time: 1,200\n  deep_grey: 2",
+            ),
             ({"cache_evictions_total": 9000}, {}, "nothing to advise"),
         ]
     )

@@ -1,0 +1,89 @@
+"""Runs SGLang's real processor on one file, and returns what the tower would get."""
+
+import asyncio
+import hashlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_vl_fastpath.commands.checkpoint import Resolved, load_hf_processor
+from sglang_vl_fastpath.common import describing
+from sglang_vl_fastpath.common.media import Kind
+from sglang_vl_fastpath.processor.models.hf_config import HfProcessorConfig
+from sglang_vl_fastpath.processor.output import details
+from sglang_vl_fastpath.testing import parts
+
+# These change how pixels are kept and sent, and not what the tower gets.
+_PLAIN_FEATURES = "-media_cache,-byte_pixels"
+
+
+class View(NamedTuple):
+    """One side's result for a file. A TIFF has an entry and a feature for each page."""
+
+    entries: list[details.Entry]
+    features: list[torch.Tensor]
+    digest: str = ""  # of all that the model gets: pixels, ids and positions
+    refusal: str | None = None
+
+
+class Side:
+    """A processor under one value of the setting."""
+
+    def __init__(self, resolved: Resolved, setting: str) -> None:
+        from sglang.srt.managers import multimodal_processor
+
+        self._setting = f"{setting},{_PLAIN_FEATURES}"
+        hf_config = resolved.model_config.hf_config
+        family = describing.processor_family(hf_config.architectures)
+        assert family is not None
+        processor_class = pkgutil.resolve_name(family.processor)
+        # A server imports all of SGLang's processors for this, which takes long.
+        multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(processor_class.models, processor_class))
+        with parts.setting(self._setting):
+            self._processor = multimodal_processor.get_mm_processor(
+                hf_config,
+                resolved.arguments,
+                load_hf_processor(resolved.arguments),
+                "default",
+                model_config=resolved.model_config,
+            )
+
+    @property
+    def is_ours(self) -> bool:
+        return getattr(self._processor, "fastpath", None) is not None
+
+    def config(self, kind: Kind) -> HfProcessorConfig:
+        settings = getattr(self._processor, f"{kind}_config") or {}
+        return self._processor.fastpath.family.processor_config(kind, settings)
+
+    def close(self) -> None:
+        self._processor.shutdown()
+
+    def view(self, kind: Kind, content: bytes | str, options: Mapping[str, Any]) -> View:
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
+        prompt = self._processor.fastpath.family.placeholder(kind)
+        request = GenerateReqInput(
+            text=prompt, mm_processor_kwargs=dict(options), **{f"{kind}_data": [content]}
+        )
+        report = details.Report(is_asked_for=True)
+        setattr(request, details.REPORT, report)
+        try:
+            with parts.setting(self._setting):
+                output = asyncio.run(
+                    self._processor.process_mm_data_async(
+                        image_data=request.image_data, input_text=prompt, request_obj=request
+                    )
+                )
+        except Exception as error:  # one file must not end a folder's run, whatever a decoder raises
+            return View([], [], refusal=" ".join(str(error).split()) or type(error).__name__)
+        if not report.by_row:
+            return View([], [], refusal="SGLang's own processor has served it, which tells no details.")
+
+        features = [item.feature.float() for item in output.mm_items]
+        digest = hashlib.sha256(repr(list(output.input_ids)).encode())
+        for tensor in (*features, output.mrope_positions):
+            digest.update(tensor.contiguous().numpy().data)
+        return View(report.by_row[0], features, digest.hexdigest())
