@@ -157,17 +157,22 @@ def _check_sizes(
         patches |= {key: item.metadata_of(key).num_patches for key, item in found.items()}
         grids.check_total(sum(patches[key] for key in keys))
 
-    enlarged_tokens = 0
-    for item in planned:
-        plan = item.plan
-        is_enlarged = plan.pre_resize and math.prod(plan.pre_resize.size_hw) > math.prod(plan.source_hw)
-        if is_enlarged and (plan.kind == "image" or item.media.request.options.is_set):
-            enlarged_tokens += plan.num_patches // plan.processor_config["merge_size"] ** 2
-    if enlarged_tokens > ctx.state.context_length:
+    # SGLang checks the context only after the decode, and options can ask for any amount of memory before
+    # that.
+    asked_for = [item.plan for item in planned if _may_grow_without_bound(item)]
+    tokens = sum(plan.num_patches // plan.processor_config["merge_size"] ** 2 for plan in asked_for)
+    if tokens > ctx.state.context_length:
         raise ValueError(
-            f"The media would be enlarged to {enlarged_tokens} tokens, as by min_pixels or resized_height. "
-            f"The context holds {ctx.state.context_length}."
+            f"The media would be sampled or enlarged to {tokens} tokens, as by min_pixels, resized_height or "
+            f"nframes. The context holds {ctx.state.context_length}."
         )
+
+
+def _may_grow_without_bound(item: PlannedItem) -> bool:
+    plan = item.plan
+    if plan.kind == "video":
+        return item.media.request.options.is_set
+    return plan.pre_resize is not None and math.prod(plan.pre_resize.size_hw) > math.prod(plan.source_hw)
 
 
 async def _decode(ctx: RequestContext, planned: Sequence[PlannedItem]) -> list[PreparedItem]:

@@ -167,13 +167,22 @@ async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock, reason: s
     output = await run_stock()
     try:
         check_output(ctx, output)
-        if ctx.hashes_tenant and ctx.switches.use("request_options"):
-            raise ValueError("On this route, cache_salt needs media that is not preprocessed.")
+        _refuse_what_sglang_ignores(ctx, reason)
     except BaseException:
         items.discard(ctx, output)
         raise
     details.explain_absence(ctx.request, f"SGLang's own processor has served it: {reason}")
     return output
+
+
+def _refuse_what_sglang_ignores(ctx: RequestContext, reason: str) -> None:
+    """Refuses the options and the salt that only our own path follows."""
+    ignored = ["cache_salt"] if ctx.hashes_tenant else []
+    if not ctx.preprocessed:  # whose options have acted where it was preprocessed
+        requests = [request for kind in KINDS for request in media_requests(ctx, kind)]
+        ignored += [name for request in requests for name in request.options.names]
+    if ignored:
+        raise ValueError(f"{ignored[0]} cannot be followed, since {reason}.")
 
 
 async def _process_here(

@@ -78,11 +78,3 @@ class TestMediaDetails(ServerTestCase):
                     [entry["width"] for entry in answer["meta_info"]["media_details"]] for answer in answers
                 ]
                 self.assertEqual(widths, [[640]] * samples + [[]] * samples + [[320]] * samples)
-
-    def test_a_request_that_sglangs_processor_serves_has_null(self):
-        grid, pixels = [[1, 2, 2]], [[0.0] * 1536] * 4
-        item = {"format": "processor_output", "image_grid_thw": grid, "pixel_values": pixels}
-        body = {"text": family_named(FAMILY).prompt(images=1), "image_data": [item], "rid": "preprocessed"}
-        answer = self.post("/generate", body | ASK | {"sampling_params": {"max_new_tokens": 1}})
-        self.assertIsNone(answer["meta_info"]["media_details"])
-        self.assertRegex(self.server.log(), "request preprocessed has no media_details.*is preprocessed")

@@ -51,17 +51,20 @@ def tokens(kind, item, **fields):
     prompt = f"<|vision_start|><|{kind}_pad|><|vision_end|>?"
     fields[f"{kind}_data"] = [item]
     info = engine.generate(prompt, {"max_new_tokens": 1}, **fields)["meta_info"]
-    return info.get("media_details") or (info["prompt_tokens"], info["cached_tokens"])
+    return info.get("media_details", (info["prompt_tokens"], info["cached_tokens"]))
 
 url = data_url(encode_image(picture(320, 256)))
 pair = torch.full((4, 3, 64, 64), 200.0), {"fps": 2, "frames_indices": [0, 1, 2, 3], "total_num_frames": 4}
+ask = {"return_media_details": True}
+ready = {"format": "processor_output", "image_grid_thw": torch.tensor([[1, 2, 2]])}
 found = {
+    "preprocessed": tokens("image", ready | {"pixel_values": torch.zeros(4, 1536)}, mm_processor_kwargs=ask),
     "image": tokens("image", url),
     "again": tokens("image", url),
     "video": tokens("video", pair),
     "own option": tokens("image", {"url": url, "max_pixels": 20000}),
     "option": tokens("image", url, mm_processor_kwargs={"max_pixels": 20000}),
-    "details": tokens("video", pair, mm_processor_kwargs={"return_media_details": True}),
+    "details": tokens("video", pair, mm_processor_kwargs=ask),
     "salt": tokens("image", url, cache_salt="a"),
 }
 print("FOUND", json.dumps(found), "END", flush=True)
@@ -179,6 +182,8 @@ class TestRouteContract(ServerTestCase):
             first = self.post("/v1/responses", route_bodies.responses("image", new_url("image")) | OPTION)
             following = {"input": "?", "max_output_tokens": 3, "previous_response_id": first["id"]}
             self.assertEqual(self.outcome("/v1/responses", following, "image"), "cached")
+            smaller = {"mm_processor_kwargs": {"resized_height": 64, "resized_width": 64}}
+            self.assertEqual(self.outcome("/v1/responses", following | smaller, "image"), "yes")
 
         with self.subTest("the log has the details of a request that does not ask for them"):
             self.post("/generate", route_bodies.generate("image", new_url("image")) | {"rid": "logged"})
@@ -242,5 +247,7 @@ class TestRouteContract(ServerTestCase):
         self.assertLess(found["own option"][0], 30)
         self.assertGreater(found["video"][0], 8)
         self.assertEqual(found["option"][0], found["own option"][0])
+        self.assertIsNone(found["preprocessed"])
+        self.assertRegex(log, "has no media_details.*is preprocessed")
         self.assertEqual(found["details"][0]["frame_seconds"], [0, 0.5, 1, 1.5])
         self.assert_in_the_manual("Engine", GENERATES, ["yes", "yes", "yes", "yes", "`meta_info`"])

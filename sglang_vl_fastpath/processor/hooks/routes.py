@@ -55,8 +55,8 @@ def _prepare_body(site: Site, app: Any, path: str, route: Route, body: bodies.Bo
     if route is RESPONSES:
         if request_options:
             bodies.move_options_to_parts(body, parts)
-        parts = [*_stored_parts(app, body), *parts]
-    return carry.SentBody(route, body, parts) if parts else None
+        parts = [*(bodies.with_shared_options(body, part) for part in _stored_parts(app, body)), *parts]
+    return carry.SentBody.of(route, body, parts) if parts else None
 
 
 def _has_our_processor(app: Any) -> bool:

@@ -86,8 +86,11 @@ def page_sizes(content: object) -> dict[int, SizeHW]:
     image = open_file(content)
     if image is None:
         return {}
-    # Each step of the iterator moves `image` to another page, so its size is read anew.
-    return dict.fromkeys(_seek_each_page(image), image.size[::-1])
+    return {number: _size_hw(image) for number in _seek_each_page(image)}  # each step moves `image` on
+
+
+def _size_hw(image: Image.Image) -> SizeHW:
+    return image.height, image.width
 
 
 def seek_only_page(switches: Switches, image: Image.Image) -> int:

@@ -96,6 +96,14 @@ class MediaOptions(BaseModel):
         return any(vars(self).values())
 
     @property
+    def names(self) -> list[str]:
+        """Those that are set, as a client writes them."""
+        sent_names = {field: name for name, field in _FALSE_FLAGS["video"].items()} | dict.fromkeys(
+            _EDGES, "size"
+        )
+        return [sent_names.get(field, field) for field in self.model_dump(exclude_defaults=True)]
+
+    @property
     def has_sampling(self) -> bool:
         return any((self.fps, self.min_frames, self.max_frames, self.nframes))
 

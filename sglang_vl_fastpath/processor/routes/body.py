@@ -10,6 +10,7 @@ from sglang_vl_fastpath.common.media import KINDS
 from sglang_vl_fastpath.processor.inputs.fields import (
     OPTION_FIELDS,
     TENANT_FIELDS,
+    is_listed,
     options_at,
     shared_options,
     url_of,
@@ -80,6 +81,18 @@ def move_options_to_parts(body: Body, parts: Sequence[Part]) -> None:
             part.fields.update(options_at(shared, index, len(of_the_kind)) | part.options)
 
 
+def with_shared_options(body: Body, stored: Part) -> Part:
+    """Returns a stored turn's part with this request's options under its own.
+
+    Lists are for this turn alone.
+    """
+    if stored.kind not in KINDS:
+        return stored
+    shared = shared_options(SimpleNamespace(**body), stored.kind)
+    for_all = {name: value for name, value in shared.items() if not is_listed(name, value)}
+    return stored._replace(fields=for_all | stored.fields)
+
+
 def why_refused(path: str, route: Route, body: Body, parts: Sequence[Part]) -> str | None:
     """Returns the text of a 400 for a body with media, or None if the route reads all of it."""
     for part in parts:
@@ -88,11 +101,11 @@ def why_refused(path: str, route: Route, body: Body, parts: Sequence[Part]) -> s
             own_places = f". This route takes media in {', '.join(route.takes)}" if has_another_place else ""
             where_else = _WHERE_ELSE.format(kind=part.kind if part.kind in KINDS else "image")
             return f"{path} would leave out the {part.kind} in {part.place}. {where_else}{own_places}."
-    if route is RESPONSES:  # which starts a stream before `carry.py` could refuse
-        kinds = [part.kind for part in parts if not part.url and part.kind != "audio"]
-        if kinds:
-            unread = f"{kinds.count(kinds[0])} {kinds[0]}(s)"
-            return f"The request has {unread} that {path} cannot read. Send each image or video as a URL."
+    # `carry.py` would find these too, but on some routes only once a stream has started with status 200.
+    without_a_url = [part.kind for part in parts if not part.url and part.kind != "audio"]
+    if without_a_url:
+        unread = f"{without_a_url.count(without_a_url[0])} {without_a_url[0]}(s)"
+        return f"The request has {unread} that {path} cannot read. Send each image or video as a URL."
     rows = body.get(route.rows or "")
     for row in rows if isinstance(rows, list) else ():
         for name in (*OPTION_FIELDS, *TENANT_FIELDS):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, cycle
-from typing import Any
+from typing import Any, Self
 
 from sglang_vl_fastpath.common.media import KINDS, Kind
 from sglang_vl_fastpath.processor.inputs import fields
@@ -23,10 +23,18 @@ class SentBody:
     parts: Sequence[Part]  # with those of a conversation's stored turns
     _documents: Iterator[int] = field(default_factory=count)
 
+    @classmethod
+    def of(cls, route: Route, body: Mapping[str, Any], parts: Sequence[Part]) -> Self:
+        """Keeps only what is still needed, since this lives as long as the answer streams."""
+        needed = (*fields.OPTION_FIELDS, *fields.TENANT_FIELDS, *RERANK.takes)
+        kept = {name: body[name] for name in needed if name in body}
+        # The items in a field such as `image_data` reach the request as they are.
+        return cls(route, kept, [part for part in parts if not part.place.endswith("_data")])
+
     def parts_for(self, request: object) -> list[Part]:
-        """Returns the parts that this request should have, where the route builds its items from parts."""
+        """Returns the parts that this request should have."""
         if self.route is not RERANK:
-            return [part for part in self.parts if not part.place.endswith("_data")]
+            return list(self.parts)
         documents = self.body["documents"]
         if isinstance(getattr(request, "text", None), str):  # a reranker that generates asks for each in turn
             documents = [documents[next(self._documents) % len(documents)]]

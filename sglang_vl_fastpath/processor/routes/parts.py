@@ -48,7 +48,7 @@ def find_parts(body: Mapping[str, Any], free_json: tuple[str, ...] = ()) -> list
     """Returns all media in the body, in the order in which it was sent."""
     parts = list(_in_media_fields(body, prefix="", fields={}))
     for name in _LISTS:
-        if name in free_json or not isinstance(body.get(name), list):
+        if name in free_json or not _may_have_parts(body.get(name)):
             continue
         for entry in body[name]:
             if isinstance(entry, dict) and not _is_media_part(entry):
@@ -57,9 +57,9 @@ def find_parts(body: Mapping[str, Any], free_json: tuple[str, ...] = ()) -> list
     return parts
 
 
-def parts_in(entries: object, place: str, depth: int = _MOST_DEPTH) -> Iterator[Part]:
+def parts_in(entries: Any, place: str, depth: int = _MOST_DEPTH) -> Iterator[Part]:
     """Yields the media parts in a list of messages or of parts, and in a tool's output."""
-    if not isinstance(entries, list) or depth == 0:
+    if not _may_have_parts(entries) or depth == 0:
         return
     for entry in entries:
         if isinstance(entry, list):
@@ -75,9 +75,14 @@ def content_of(part: Mapping[str, Any], kind: str) -> Any:
     """Returns a part's URL, or its dict with the URL."""
     source = part.get("source")
     if isinstance(source, dict):  # Anthropic's form, which SGLang turns into this URL
-        data_url = f"data:{source.get('media_type', 'image/png')};base64,{source.get('data')}"
-        return source.get("url") or data_url
+        data = source.get("data")
+        return source.get("url") or (data and f"data:{source.get('media_type', 'image/png')};base64,{data}")
     return part.get(f"{kind}_url")
+
+
+def _may_have_parts(entries: object) -> bool:
+    """Returns False for token ids, of which a batch may have millions."""
+    return isinstance(entries, list) and bool(entries) and not isinstance(entries[0], int)
 
 
 def _is_media_part(entry: Mapping[str, Any]) -> bool:

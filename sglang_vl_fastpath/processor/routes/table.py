@@ -31,7 +31,7 @@ ROUTES = {
     "/v1/messages": Route(("messages",)),
     "/v1/responses": RESPONSES,
     "/v1/embeddings": EMBEDDINGS,
-    "/v2/embed": Route(("images", "inputs"), takes_video=False),
+    "/v2/embed": Route(("images", "inputs"), takes_video=False, rows="inputs"),
     "/v1/rerank": RERANK,
     "/v1/decisions": _DECISIONS,
     "/v1/systemone": _DECISIONS,

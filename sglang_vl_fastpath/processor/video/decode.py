@@ -20,6 +20,7 @@ from sglang_vl_fastpath.processor.plan import Plan
 from sglang_vl_fastpath.processor.types import FrameList, PlannedItem
 from sglang_vl_fastpath.processor.validation.errors import naming_decoder_errors
 from sglang_vl_fastpath.processor.video import packets
+from sglang_vl_fastpath.processor.video.frames import ListedFrames
 from sglang_vl_fastpath.processor.video.probe import VideoHandle, can_read_packets, has_torchcodec
 from sglang_vl_fastpath.processor.video.sequential import SequentialDecoder
 from sglang_vl_fastpath.processor.video.stream import DecodeFrames, Stream, copy_frame
@@ -91,9 +92,10 @@ def decode_item(ctx: RequestContext, item: PlannedItem[VideoHandle]) -> PlannedI
         frames = item.handle.ready_frames
         if frames is None:
             frames = _decode_frames(ctx, item.handle, item.plan)
-    return PlannedItem(
-        item.media, item.key, item.plan, frames, item.matches_digest, item.cost + watch.seconds
-    )
+    plan = item.plan
+    if isinstance(item.handle.frames, ListedFrames):
+        plan = replace(plan, fixes=plan.fixes | item.handle.frames.fixes)
+    return PlannedItem(item.media, item.key, plan, frames, item.matches_digest, item.cost + watch.seconds)
 
 
 def _decode_frames(ctx: RequestContext, handle: VideoHandle, plan: Plan) -> torch.Tensor:
@@ -109,7 +111,7 @@ def _decode_frames(ctx: RequestContext, handle: VideoHandle, plan: Plan) -> torc
         lacks_the_fix = (
             "frame_order" not in ctx.switches and handle.decoder is not None and can_read_packets()
         )
-        if lacks_the_fix and packets.is_misread_by_seeking(handle.file):
+        if lacks_the_fix and packets.is_misread_by_seeking(packets.PacketIndex(handle.file)):
             raise ValueError(_SEEKING_FAILS) from error
         raise
     return frames if plan.flip_axis is None else frames.flip(plan.flip_axis)
@@ -217,7 +219,8 @@ def _open_decoder(
     if frames is not None:
         return lambda indices: torch.stack([frames[index] for index in indices])
     if handle.is_sequential:
-        return SequentialDecoder(handle.file, plan.frame_indices[0], ctx.raise_if_cancelled)
+        assert handle.packet_index is not None
+        return SequentialDecoder(handle.packet_index, plan.frame_indices[0], ctx.raise_if_cancelled)
     assert handle.decoder is not None
     decoder = handle.decoder._decoder
     if not is_only_decoder:  # as in stock, the open decoder serves only if there is no other

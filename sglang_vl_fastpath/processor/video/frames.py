@@ -165,6 +165,10 @@ def open_list(ctx: RequestContext, request: MediaRequest) -> VideoHandle:
     video = cast(FrameList, request.url)
     options, _ = ctx.family.with_server_limits(ctx.configs["video"], request.options)
     if _is_ready(ctx, replace(request, options=options)):
+        if isinstance(video[0], Mapping) and request.options.is_set:
+            raise ValueError(
+                f"Frames in GLM's frame_image form take no options, such as {request.options.names[0]}."
+            )
         return _open_ready_frames(video, options)
     if not 0 < len(video) <= MOST_FRAMES:
         count = f"more than {MOST_FRAMES}" if len(video) else "none"
@@ -222,6 +226,7 @@ class ListedFrames:
         self._request = request
         self._sent = cast(FrameList, request.url)
         self._fetched: dict[int, object] = {}
+        self.fixes: set[str] = set()  # those that have acted on any decoded frame
         self.fetch([0])
         first = self._open(0)
         self.pixel_aspect = first.pixel_aspect
@@ -252,7 +257,7 @@ class ListedFrames:
         pixels, fixes = self._decode(handle)
         if _size_of(pixels) != self.size_hw:
             raise ValueError(_UNEQUAL_SIZES)
-        self._ctx.switches.count_fast(*fixes)
+        self.fixes.update(fixes)
         return pixels
 
     def _open(self, index: int) -> ImageHandle:

@@ -1,6 +1,7 @@
 """Reads the times and the order of a video's frames, packet by packet, with torchcodec's `Demuxer`."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from itertools import islice, pairwise
@@ -10,18 +11,49 @@ from sglang_vl_fastpath.processor.video import container
 from sglang_vl_fastpath.processor.video.container import VideoFile
 
 if TYPE_CHECKING:
-    from torchcodec.decoders import Demuxer, RawFrame, VideoPacketDecoder
+    from torchcodec.decoders import Demuxer, FrameIndex, RawFrame, VideoPacketDecoder
 
 NO_TIME = -1e9  # seconds. FFmpeg marks a missing time with the least integer, which lies below this
 _MOST_THREADS = 16
 
 
-def is_misread_by_seeking(file: VideoFile) -> bool:
+class PacketIndex:
+    """The times of a file's packets, in seconds.
+
+    A scan reads the whole file, so it runs once, and on demand.
+    """
+
+    def __init__(self, file: VideoFile) -> None:
+        self.file = file
+
+    @functools.cached_property
+    def _scan(self) -> "FrameIndex":
+        return _open(self.file).streams[0].scan()
+
+    @functools.cached_property
+    def scanned(self) -> list[float]:
+        return self._scan.pts_seconds.tolist()
+
+    def all_times(self) -> list[float]:
+        """Returns when each frame is shown, or nothing unless every packet says."""
+        return _if_rising(self.scanned)
+
+    def known_times(self) -> list[float]:
+        """Returns the times of those packets that have one."""
+        return _if_rising([time for time in self.scanned if time > NO_TIME])
+
+    def key_frame_time(self, seconds: float) -> float:
+        """Returns the time of the key frame from which the frame at `seconds` is decoded."""
+        return self._scan.key_frame_seconds_for(seconds)
+
+
+def is_misread_by_seeking(index: PacketIndex) -> bool:
     """Returns whether a seek may find another frame, or none, as with B-frames in MPEG-TS, MPEG-PS or AVI."""
+    file = index.file
     if not container.indexes_by_decoding_order(file):
         return False
     # MPEG-PS has a time only for the first frame that starts in each of its packs.
-    return _reorders_frames(file) or (container.is_program_stream(file) and not all_times(file))
+    return _reorders_frames(file) or (container.is_program_stream(file) and not index.all_times())
 
 
 def _reorders_frames(file: VideoFile) -> bool:
@@ -34,28 +66,15 @@ def _reorders_frames(file: VideoFile) -> bool:
     return not first_frames or bool(decoder.drain())
 
 
-def all_times(file: VideoFile) -> list[float]:
-    """Returns when each frame is shown, in seconds, or nothing unless every packet says.
-
-    It decodes nothing.
-    """
-    return _if_rising(_scan_times(file))
-
-
-def known_times(file: VideoFile) -> list[float]:
-    """Returns the times of those packets that have one."""
-    return _if_rising([time for time in _scan_times(file) if time > NO_TIME])
-
-
-def estimated_times(file: VideoFile) -> list[float]:
+def estimated_times(packet_index: PacketIndex) -> list[float]:
     """Returns when each frame is shown and when the last one ends, if packets lack times or repeat them.
 
     Such a file's average rate is nonsense, and its header may count fields. A frame without a time goes into
     the shortest gap that has room for it, so that a pause stays a pause. A file with sound times gives
     nothing.
     """
-    scanned = _scan_times(file)
-    first_frame = None if _if_rising(scanned) else next(decode_in_order(file), None)
+    scanned = packet_index.scanned
+    first_frame = None if _if_rising(scanned) else next(decode_in_order(packet_index.file), None)
     if first_frame is None or first_frame.duration_seconds <= 0:
         return []
     known = sorted(time for time in scanned if time > NO_TIME) or [0.0]
@@ -75,11 +94,6 @@ def estimated_times(file: VideoFile) -> list[float]:
     return [*times, times[-1] + step]
 
 
-def key_frame_time(file: VideoFile, seconds: float) -> float:
-    """Returns the time of the key frame from which the frame at `seconds` is decoded."""
-    return _open(file).streams[0].scan().key_frame_seconds_for(seconds)
-
-
 def decode_in_order(file: VideoFile, start: float | None = None) -> Iterator["RawFrame"]:
     """Yields every frame from about `start` seconds on, before its colours are converted."""
     demuxer = _open(file)
@@ -90,10 +104,6 @@ def decode_in_order(file: VideoFile, start: float | None = None) -> Iterator["Ra
     for packet in demuxer:
         yield from _decode_packet(decoder, packet)
     yield from decoder.drain()
-
-
-def _scan_times(file: VideoFile) -> list[float]:
-    return _open(file).streams[0].scan().pts_seconds.tolist()
 
 
 def _if_rising(times: list[float]) -> list[float]:

@@ -42,6 +42,7 @@ class VideoHandle:
     frames: Frames | None = None
     ready_frames: FrameList | None = None  # these go to transformers as the client sent them
     file: VideoFile = b""  # what `decoder` reads
+    packet_index: packets.PacketIndex | None = None  # of that file, where torchcodec can read packets
     skipped_packets: int = 0  # at the file's start, which are no frames
     matches_digest: bool = True
     snapshot: Snapshot | None = None  # must live as long as `file` is read
@@ -180,10 +181,11 @@ def _with_true_timing(ctx: RequestContext, handle: VideoHandle, decoder: "VideoD
     """Returns the handle with the fixes for the order, the number and the times of its frames."""
     probe = handle.probe
     file = handle.file
+    index = packets.PacketIndex(file)
     timestamps: list[float] = []
-    if "frame_order" in ctx.switches and packets.is_misread_by_seeking(file):
+    if "frame_order" in ctx.switches and packets.is_misread_by_seeking(index):
         probe = replace(probe, fixes=frozenset({"frame_order"}))
-        if estimated := packets.estimated_times(file):
+        if estimated := packets.estimated_times(index):
             *timestamps, end = estimated
             probe = replace(probe, fps=round(len(timestamps) / (end - timestamps[0]), 6))
 
@@ -196,7 +198,7 @@ def _with_true_timing(ctx: RequestContext, handle: VideoHandle, decoder: "VideoD
     ):
         # A file that was cut without encoding starts with packets that have no time. torchcodec lists them
         # first.
-        known = packets.known_times(file)
+        known = index.known_times()
         end = decoder.metadata.end_stream_seconds
         if known and end > known[0]:
             handle = replace(handle, skipped_packets=probe.num_frames - len(known))
@@ -204,8 +206,8 @@ def _with_true_timing(ctx: RequestContext, handle: VideoHandle, decoder: "VideoD
             probe = replace(probe, num_frames=len(known), fps=fps, fixes=frozenset({"trimmed_videos"}))
 
     if _wants_frame_times(ctx) and probe.fps:
-        probe = _with_frame_times(probe, timestamps or packets.known_times(file))
-    return replace(handle, probe=probe)
+        probe = _with_frame_times(probe, timestamps or index.known_times())
+    return replace(handle, probe=probe, packet_index=index)
 
 
 def _wants_frame_times(ctx: RequestContext) -> bool:

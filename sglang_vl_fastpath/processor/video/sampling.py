@@ -107,7 +107,11 @@ def _with_pre_resize(plan: Plan, size_hw: SizeHW) -> Plan:
 def _with_min_frames(by_family: _PlanByFamily, probe: VideoProbe, options: MediaOptions) -> Plan:
     plan = by_family(probe, options)
     available = probe.num_frames // FRAMES_A_STEP * FRAMES_A_STEP
-    if not options.min_frames or len(plan.frame_indices) >= min(options.min_frames, available):
+    if (
+        not options.min_frames
+        or options.nframes
+        or len(plan.frame_indices) >= min(options.min_frames, available)
+    ):
         return plan
     nframes = options.min_frames + options.min_frames % FRAMES_A_STEP
     return by_family(probe, options.model_copy(update={"nframes": nframes, "fps": None}))

@@ -19,10 +19,12 @@ _SEEK_MARGIN = 5  # seconds before a key frame, which is more than a seek misses
 class SequentialDecoder:
     """Returns frames by their indices, which must ascend. It converts the colours only of those."""
 
-    def __init__(self, file: VideoFile, first_index: int, between_frames: Callable[[], None]) -> None:
+    def __init__(
+        self, packet_index: packets.PacketIndex, first_index: int, between_frames: Callable[[], None]
+    ) -> None:
         from torchcodec.decoders import ColorConverter
 
-        self._frames = _frames_from(file, first_index)
+        self._frames = _frames_from(packet_index, first_index)
         self._converter = ColorConverter("cpu")
         self._between_frames = between_frames
         self._index = -1
@@ -44,14 +46,15 @@ class SequentialDecoder:
         return self._converter.convert(self._newest).data.permute(1, 2, 0)
 
 
-def _frames_from(file: VideoFile, first_index: int) -> Iterator[tuple[int, "RawFrame"]]:
+def _frames_from(packet_index: packets.PacketIndex, first_index: int) -> Iterator[tuple[int, "RawFrame"]]:
     """Returns the frames with their indices, from the file's start or from shortly before `first_index`.
 
     It seeks only where every frame has a time, which then shows where the seek has landed.
     """
-    times = [] if container.is_avi(file) else packets.all_times(file)  # AVI's times are those of decoding
+    file = packet_index.file
+    times = [] if container.is_avi(file) else packet_index.all_times()  # AVI's times are those of decoding
     if first_index < len(times) and times[first_index] > times[0] + _SEEK_MARGIN:
-        key_time = packets.key_frame_time(file, times[first_index])
+        key_time = packet_index.key_frame_time(times[first_index])
         frames = _indexed_frames(file, times, max(key_time - _SEEK_MARGIN, times[0]))
         first = next(frames, None)
         if first and first[1].pts_seconds <= key_time:

@@ -46,6 +46,7 @@ def draw_sampling(rng):
     fps = rng.choice([0.3, 1, 2.5, 5, 40])
     frames = rng.randint(2, 9)
     choices = [
+        {"nframes": frames, "min_frames": 12},
         {"fps": fps},
         {"nframes": frames},
         {"fps": fps, "max_frames": 6},
@@ -179,6 +180,20 @@ class TestNamedOptions(MakersTestCase):
             self.assertRaisesRegex(ValueError, "enlarged to .* resized_height"),
         ):
             processor.prepared([], [mp4_clip(64, 64, 8, 2)], video_config=sides)
+
+    def test_many_frames_that_the_context_cannot_hold_are_refused(self):
+        with (
+            serving("qwen2_5_vl", "on", context_length=2000) as processor,
+            self.assertRaisesRegex(ValueError, "nframes"),
+        ):
+            processor.prepared([], [mp4_clip(640, 480, 16, 8)], video_config={"nframes": 16})
+
+    def test_an_option_that_sglangs_processor_would_ignore_is_refused(self):
+        with serving("qwen2_5_vl", "on,-frame_lists") as processor:
+            frames = [picture(56, 56)] * 2
+            processor.prepared([], [frames])
+            with self.assertRaisesRegex(ValueError, "video_start cannot be followed"):
+                processor.prepared([], [frames], video_config={"video_start": 0.2})
 
 
 @needs_sglang

@@ -121,7 +121,7 @@ class TestTrimmedVideos(FixTestCase):
     def test_a_clip_that_is_cut_down_to_one_frame(self):
         with (
             serving("qwen2_vl", "on") as processor,
-            mock.patch.object(packets, "known_times", return_value=[4.4]),
+            mock.patch.object(packets.PacketIndex, "known_times", return_value=[4.4]),
         ):
             [[steps, _, _]] = grids(processor.prepared([], [self.CLIP]))
             self.assertLessEqual({"trimmed_videos", "single_frame"}, parts.used())
