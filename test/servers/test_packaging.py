@@ -10,6 +10,8 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from sglang_vl_fastpath.commands.bench.workloads import chat
 from support import run_python
 from support.servers import ServerTestCase, ask_all, right_answers_for, server_for
@@ -86,6 +88,7 @@ class TestPackaging(ServerTestCase):
         self.assertEqual(done.returncode, 0, done.stderr[-3000:])
         self.assertRegex(done.stdout, r"replay +TTFT median(?s:.*)8 of 8(?s:.*)has no metrics")
 
+    @pytest.mark.rare
     def test_installs_serves_verifies_and_uninstalls(self):
         before = files(self.venv)
         uv("pip", "install", "--no-deps", "--python", self.python, self.git_url())

@@ -41,6 +41,7 @@ class TestTwoRanks(ServerTestCase):
             self.assertEqual(work_during(server, lambda: conversation(server, FAMILY)), (again, []))
             self.assertEqual(folders_before_and_after_a_stop(server), (1, 0))
 
+    @pytest.mark.rare
     @pytest.mark.also_on("older_sglang_rarely")
     def test_an_import_in_python_c_reaches_both(self):
         with server_for(FAMILY, None, *FLAGS, env=NO_CACHE, command=IMPORT_FIRST) as server:

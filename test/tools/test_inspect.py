@@ -77,6 +77,11 @@ class TestInspect(TestCase):
         self.assertEqual((photo["source_width"], photo["source_height"]), (256, 320))
         self.assertEqual(len(list(views.glob("*.png"))), 6)
 
+        with serving("qwen3_vl", "off") as stock:  # the command's stock side is what SGLang itself makes
+            [[_, rows, columns]] = parts.grids(stock.prepared([], [(self.folder / "clip.mp4").read_bytes()]))
+        [clip] = files["clip.mp4"]["stock"]["media_details"]
+        self.assertEqual((clip["height"], clip["width"]), (16 * rows, 16 * columns))
+
         with Image.open(views / "page.png.png") as both:
             stock, ours = np.array_split(np.asarray(both.convert("L"))[40:280], 2, axis=1)
         self.assertGreater((stock == 0).mean(), 0.8)

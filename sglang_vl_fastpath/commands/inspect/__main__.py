@@ -16,12 +16,12 @@ from sglang_vl_fastpath.catalog.engines import patching
 from sglang_vl_fastpath.commands import checkpoint
 from sglang_vl_fastpath.commands.inspect import files, picture, report
 from sglang_vl_fastpath.commands.inspect.report import Finding
-from sglang_vl_fastpath.commands.inspect.views import Side, View
+from sglang_vl_fastpath.commands.inspect.views import PLAIN_FEATURES, View, Viewer
 from sglang_vl_fastpath.common.model import Model
 from sglang_vl_fastpath.patcher.settings import without_strict
+from sglang_vl_fastpath.telemetry.log import logger
 from sglang_vl_fastpath.testing import parts
 
-_STOCK = "exact"  # which gives stock's very bits, and unlike stock can tell its frames' times
 # These keep the features in this process, and the request on the path that tells its details.
 _PLAIN_FLAGS = ("--mm-feature-transport", "cpu", "--mm-preprocess-cache-size-mb", "0")
 
@@ -35,22 +35,23 @@ def main(setting: str, arguments: Mapping[str, Any], flags: Sequence[str]) -> in
         return 1
 
     with contextlib.ExitStack() as cleanup:
+        cleanup.callback(logger.setLevel, logger.level)
+        logger.setLevel("WARNING")
+        viewer = None
         with contextlib.redirect_stdout(sys.stderr):  # SGLang's own words must not get into the JSON
             resolved = checkpoint.resolve([*flags, *_PLAIN_FLAGS, *_flags_for_local_files()])
-            is_covered = coverage.is_covered(resolved.model)
-            sides = [
-                cleanup.enter_context(contextlib.closing(Side(resolved, own_setting)))
-                for own_setting in (_STOCK, setting)
-                if is_covered
-            ]
-        if not sides or not all(side.is_ours for side in sides):
+            if coverage.is_covered(resolved.model):
+                cleanup.enter_context(parts.setting(f"{setting},{PLAIN_FEATURES}"))
+                viewer = cleanup.enter_context(contextlib.closing(Viewer(resolved)))
+        if viewer is None or not viewer.is_ours:
             print(
                 f"Under {setting}, our processor does not serve this {resolved.model.type}.", file=sys.stderr
             )
             return 2
+        changes_the_tower = _changes_the_tower(resolved.model)
 
         findings = []
-        for finding in _inspect(paths, sides, arguments["options"], save_to):
+        for finding in _inspect(paths, viewer, arguments["options"], save_to):
             findings.append(finding)
             if not arguments["json"]:
                 tqdm.write("\n".join(report.lines_of(finding)))
@@ -58,7 +59,7 @@ def main(setting: str, arguments: Mapping[str, Any], flags: Sequence[str]) -> in
     if arguments["json"]:
         print(report.as_json(findings, setting))
     else:
-        if _changes_the_tower(resolved.model, setting):
+        if changes_the_tower:
             print("\nOn this model, rotary_angles also changes the embedding of every file a little.")
         print(f"\n{report.summary_line(findings)}")
     return 0 if any(finding.is_readable for finding in findings) else 1
@@ -71,7 +72,7 @@ def _flags_for_local_files() -> list[str]:
 
 
 def _inspect(
-    paths: Sequence[Path], sides: Sequence[Side], options: Mapping[str, Any], save_to: Path | None
+    paths: Sequence[Path], viewer: Viewer, options: Mapping[str, Any], save_to: Path | None
 ) -> Iterator[Finding]:
     taken_names: set[str] = set()
     for path in tqdm(paths, unit="file", disable=len(paths) == 1, leave=False):
@@ -81,10 +82,10 @@ def _inspect(
             unread = View([], [], refusal=f"{str(error.strerror).capitalize()}.")
             yield Finding(path, unread, unread)
             continue
-        views = [side.view(kind, content, options) for side in sides]
+        views = viewer.views(kind, content, options)
         finding = Finding(path, *(view._replace(features=[]) for view in views))
         if save_to and finding.is_readable:
-            picture.side_by_side(views, sides[-1].config(kind)).save(save_to / _free_name(path, taken_names))
+            picture.side_by_side(views, viewer.config(kind)).save(save_to / _free_name(path, taken_names))
         yield finding
 
 
@@ -96,9 +97,8 @@ def _free_name(path: Path, taken: set[str]) -> str:
     return name
 
 
-def _changes_the_tower(model: Model, setting: str) -> bool:
-    with parts.setting(setting):
-        rows = coverage.for_model(patching, patching.forecast(with_internal=True), model).rows
+def _changes_the_tower(model: Model) -> bool:
+    rows = coverage.for_model(patching, patching.forecast(with_internal=True), model).rows
     return any(row.name == "rotary_angles" and row.state == "applies" for row in rows)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import pkgutil
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from sglang_vl_fastpath.common import describing
 from sglang_vl_fastpath.common.media import Kind
 from sglang_vl_fastpath.processor.models.hf_config import HfProcessorConfig
 from sglang_vl_fastpath.processor.output import details
-from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.processor.switches import Switches
 
 # These change how pixels are kept and sent, and not what the tower gets.
-_PLAIN_FEATURES = "-media_cache,-byte_pixels"
+PLAIN_FEATURES = "-media_cache,-byte_pixels,-chat_prefix"
+_NAMING_THE_ITEM = re.compile(r"^An exception occurred while loading \w+ data at index 0: ")
 
 
 class View(NamedTuple):
@@ -28,27 +30,23 @@ class View(NamedTuple):
     refusal: str | None = None
 
 
-class Side:
-    """A processor under one value of the setting."""
+class Viewer:
+    """The model's processor, under the patches that are on."""
 
-    def __init__(self, resolved: Resolved, setting: str) -> None:
+    def __init__(self, resolved: Resolved) -> None:
         from sglang.srt.managers import multimodal_processor
 
-        self._setting = f"{setting},{_PLAIN_FEATURES}"
         hf_config = resolved.model_config.hf_config
         family = describing.processor_family(hf_config.architectures)
         assert family is not None
         processor_class = pkgutil.resolve_name(family.processor)
         # A server imports all of SGLang's processors for this, which takes long.
         multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(processor_class.models, processor_class))
-        with parts.setting(self._setting):
-            self._processor = multimodal_processor.get_mm_processor(
-                hf_config,
-                resolved.arguments,
-                load_hf_processor(resolved.arguments),
-                "default",
-                model_config=resolved.model_config,
-            )
+        hf_processor = load_hf_processor(resolved.arguments)
+        self._processor = multimodal_processor.get_mm_processor(
+            hf_config, resolved.arguments, hf_processor, "default", model_config=resolved.model_config
+        )
+        self._switches = self._processor.fastpath_switches() if self.is_ours else None
 
     @property
     def is_ours(self) -> bool:
@@ -61,7 +59,13 @@ class Side:
     def close(self) -> None:
         self._processor.shutdown()
 
-    def view(self, kind: Kind, content: bytes | str, options: Mapping[str, Any]) -> View:
+    def views(self, kind: Kind, content: bytes | str, options: Mapping[str, Any]) -> list[View]:
+        """Returns stock's view and ours. Without its fixes, our processor gives stock's very bits."""
+        assert self._switches is not None
+        as_stock = self._switches.without(*self._switches.fixes)
+        return [self._view(switches, kind, content, options) for switches in (as_stock, self._switches)]
+
+    def _view(self, switches: Switches, kind: Kind, content: bytes | str, options: Mapping[str, Any]) -> View:
         from sglang.srt.managers.io_struct import GenerateReqInput
 
         prompt = self._processor.fastpath.family.placeholder(kind)
@@ -70,15 +74,13 @@ class Side:
         )
         report = details.Report(is_asked_for=True)
         setattr(request, details.REPORT, report)
+        self._processor.fastpath_switches = lambda: switches
+        work = self._processor.process_mm_data_async(request.image_data, prompt, request)
         try:
-            with parts.setting(self._setting):
-                output = asyncio.run(
-                    self._processor.process_mm_data_async(
-                        image_data=request.image_data, input_text=prompt, request_obj=request
-                    )
-                )
+            output = asyncio.run(work)
         except Exception as error:  # one file must not end a folder's run, whatever a decoder raises
-            return View([], [], refusal=" ".join(str(error).split()) or type(error).__name__)
+            cause = _NAMING_THE_ITEM.sub("", " ".join(str(error).split())) or type(error).__name__
+            return View([], [], refusal=cause[0].upper() + cause[1:])
         if not report.by_row:
             return View([], [], refusal="SGLang's own processor has served it, which tells no details.")
 

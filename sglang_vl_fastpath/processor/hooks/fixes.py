@@ -86,7 +86,7 @@ FIX_PATCHES = (
     _qwen_fix(
         "qwen3_video_size",
         _QWEN3,
-        "Stock resizes a video twice, first for another model's image patches, which makes it too small.",
+        "Stock resizes a video twice, first for another model's patches, and so misses its makers' size.",
         "stock calls `preprocess_qwen3_vl_video_sync` for these models",
     ),
     _qwen_fix(
@@ -153,7 +153,7 @@ FIX_PATCHES = (
     _fix(
         "mirrored_videos",
         ALL_MODELS,
-        "Stock only turns a video whose file asks for it to be mirrored.",
+        "Stock leaves a video mirrored or upside down if its file asks a player to mirror it.",
         "torchcodec follows the whole display matrix",
     ),
     _fix(
