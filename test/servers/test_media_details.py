@@ -47,7 +47,7 @@ class TestMediaDetails(ServerTestCase):
         content = part("video", CLIP), part("image", PAGE), part("image", PHOTO)
         body = {"messages": user(*content), "max_tokens": 3, "temperature": 0}
         new, cached = (self.post("/v1/chat/completions", body | ASK) for _ in range(2))
-        clip, page, photo = found = new["sglext"]["media_details"]
+        clip, page, photo = new["sglext"]["media_details"]
         self.assertEqual(page, OF_THE_PAGE)
         self.assertEqual((photo["index"], photo["width"], photo["fixes"]), (1, 640, []))
         self.assertEqual((clip["kind"], clip["index"], clip["frame_seconds"]), ("video", 0, [0, 0.5, 1, 1.5]))
@@ -56,11 +56,13 @@ class TestMediaDetails(ServerTestCase):
         plain = self.post("/v1/chat/completions", body)
         self.assertEqual(plain.keys(), new.keys() - {"sglext"})
         self.assertEqual(plain["choices"], cached["choices"])
-        self.assertEqual(self.post("/v1/chat/completions", body | ASK | {"n": 2})["sglext"], new["sglext"])
-        chunks = self.post("/v1/chat/completions", body | ASK | {"stream": True, "n": 2})
-        self.assertEqual(
-            [chunk["sglext"]["media_details"] for chunk in chunks if chunk.get("sglext")], [found]
-        )
+
+    def test_several_samples_and_a_stream_have_it_once(self):
+        body = ASK | {"messages": user(part("image", PAGE)), "max_tokens": 3, "n": 2}
+        self.assertEqual(self.post("/v1/chat/completions", body)["sglext"], {"media_details": [OF_THE_PAGE]})
+        chunks = self.post("/v1/chat/completions", body | {"stream": True})
+        found = [chunk["sglext"]["media_details"] for chunk in chunks if chunk.get("sglext")]
+        self.assertEqual(found, [[OF_THE_PAGE]])
 
     def test_each_row_and_sample_of_a_batch_has_its_own(self):
         prompt = family_named(FAMILY).prompt

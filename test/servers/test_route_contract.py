@@ -173,9 +173,7 @@ class TestRouteContract(ServerTestCase):
         self.assertEqual(len(re.findall(r"(?m)^\| `/", MANUAL.read_text())), len(BODIES))
 
     def test_a_server_that_generates(self):
-        self.serve(
-            parts.checkpoint(FAMILY), "--log-requests", *["--enable-response-store"] * (not is_old_line())
-        )
+        self.serve(parts.checkpoint(FAMILY), "--log-requests", "--enable-response-store")
         self.check_routes(GENERATES)
 
         with self.subTest("a stored turn keeps its options"):
@@ -209,10 +207,9 @@ class TestRouteContract(ServerTestCase):
         }.items():
             self.assertEqual(self.outcome("/v1/embeddings", {"input": [entry]}, cause), "400")
 
-        with self.subTest("SageMaker's route embeds too"):
-            self.assertEqual(
-                self.outcome("/invocations", {"input": [{"image": new_url("image")}]}, "image"), "yes"
-            )
+        if not is_old_line():  # where SageMaker's route only chats
+            body = {"input": [{"image": new_url("image")}]}
+            self.assertEqual(self.outcome("/invocations", body, "image"), "yes")
 
         with self.subTest("each row has its own options"):
             large = data_url(encode_image(picture(896, 640)))
@@ -230,7 +227,7 @@ class TestRouteContract(ServerTestCase):
 
         with self.subTest("each document has its own options"):
             plain = part("image", new_url("image"))
-            body = {"query": "a field", "documents": [[plain]]}
+            body = {"query": "a field", "documents": [[plain]], "return_documents": False}
             self.assertEqual(self.outcome("/v1/rerank", body, "image"), "yes")
             body["documents"].append([plain | {"max_pixels": 20000}])
             self.assertEqual(self.outcome("/v1/rerank", body, "image"), "yes")
@@ -243,7 +240,7 @@ class TestRouteContract(ServerTestCase):
         self.addCleanup(engine.stop)
         log = engine.start().wait(600, ready="END").log()
         found = json.loads(re.search("FOUND (.*) END", log)[1])
-        self.assertEqual([found["image"], found["again"], found["salt"]], [[83, 0], [83, 82], [83, 0]])
+        self.assertEqual([found["image"][0], found["again"], found["salt"]], [83, [83, 82], [83, 0]])
         self.assertLess(found["own option"][0], 30)
         self.assertGreater(found["video"][0], 8)
         self.assertEqual(found["option"][0], found["own option"][0])

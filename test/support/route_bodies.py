@@ -81,7 +81,7 @@ def systemone(kind, url):
 
 
 def rerank(kind, url):
-    return {"query": "a field", "documents": ["words alone", [part(kind, url)]]}
+    return {"query": "a field", "documents": ["words alone", [part(kind, url)]], "return_documents": False}
 
 
 # By the server that has the route, and its path: the body for one image or video

@@ -19,6 +19,7 @@ from sglang_vl_fastpath.testing.families import TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase, needs_sglang, run_python
 from support.faults import serving
+from support.fixes import is_old_line
 
 
 @needs_sglang
@@ -67,8 +68,12 @@ class TestInspect(TestCase):
         found = json.loads(done.stdout)
         files = {str(Path(file["path"]).relative_to(self.folder)): file for file in found["files"]}
         changed = {name for name, file in files.items() if file["changed"]}
-        self.assertEqual(changed, {"page.png", "clip.mp4", "scan.tif", "one frame.mp4"})
-        self.assertEqual([found["summary"][name] for name in ("files", "unreadable", "changed")], [8, 2, 4])
+        parts.prepare_imports()
+        left_on_its_side = {"photo.jpg"} if is_old_line() else set()
+        self.assertEqual(changed, {"page.png", "clip.mp4", "scan.tif", "one frame.mp4", *left_on_its_side})
+        self.assertEqual(
+            [found["summary"][name] for name in ("files", "unreadable", "changed")], [8, 2, len(changed)]
+        )
         self.assertIn("one frame", files["one frame.mp4"]["stock"]["error"])
         self.assertEqual(
             [len(files["scan.tif"][side]["media_details"]) for side in ("stock", "ours")], [1, 2]

@@ -15,19 +15,23 @@ options_of_the_call: ContextVar[object] = ContextVar("mm_processor_kwargs", defa
 def call(
     site: Site, self: object, *args: object, mm_processor_kwargs: object = None, **kwargs: object
 ) -> object:
-    with _passing_on(mm_processor_kwargs):
+    with _passing_on(site, mm_processor_kwargs):
         return site.original(self, *args, **kwargs)
 
 
 async def async_call(
     site: Site, self: object, *args: object, mm_processor_kwargs: object = None, **kwargs: object
 ) -> object:
-    with _passing_on(mm_processor_kwargs):
+    with _passing_on(site, mm_processor_kwargs):
         return await site.original(self, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _passing_on(options: object) -> Iterator[None]:
+def _passing_on(site: Site, options: object) -> Iterator[None]:
+    if options and not site.patch.sibling("request_bodies"):
+        raise TypeError(
+            "mm_processor_kwargs cannot be passed on in this SGLang. The warnings in the log say why."
+        )
     token = options_of_the_call.set(options)
     try:
         yield

@@ -282,7 +282,8 @@ CARRIERS = (
             },
             reads=protocols("Engine"),
         ),
-        needs=("request_bodies",),
+        needs=ANY_PROCESSOR,
+        uses=("request_bodies",),
         is_internal=True,
     ),
     Patch(
