@@ -115,8 +115,8 @@ class TestBadInput(ServerTestCase):
         content = twice["messages"][0]["content"]
         content.insert(1, content[0] | {"max_pixels": 100000})
         self.assertEqual(tokens(plain, twice) - tokens(fixed, twice), (30 * 40 - 16 * 22) // 4)
-        refused = with_options(chat("?", "video", urls["video"]), "beside", {"video_start": 1})
-        self.assert_refused(fixed.post("/v1/chat/completions", refused), "video_start")
+        refused = with_options(chat("?", "video", urls["video"]), "beside", {"video_start": 9})
+        self.assert_refused(fixed.post("/v1/chat/completions", refused), "video_start.* 4.0 seconds long")
 
     def check_random_requests(self, server):
         rng, small = random.Random(0), encode_image(picture(64, 64))
