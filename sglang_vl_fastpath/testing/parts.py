@@ -201,26 +201,30 @@ def _media_budget() -> Any:
     )
 
 
+def build_processor(class_name: str, model_config: Any, arguments: Any, hf_processor: object) -> Any:
+    """Returns SGLang's processor of the class `module:name`, built as a server builds it."""
+    from sglang.srt.managers import multimodal_processor
+
+    processor_class = pkgutil.resolve_name(class_name)
+    # A server imports all of SGLang's processors for this, which takes long.
+    multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(processor_class.models, processor_class))
+    return multimodal_processor.get_mm_processor(
+        model_config.hf_config, arguments, hf_processor, "default", model_config=model_config
+    )
+
+
 class Processor:
     """SGLang's processor for a family, under the server arguments `options`."""
 
     def __init__(self, family: str, **options: Any) -> None:
         arguments = publish(family, model_impl="sglang", **options)  # `auto` imports every model
         from sglang.srt.configs.model_config import ModelConfig
-        from sglang.srt.managers import multimodal_processor, scheduler  # noqa: F401 (as a server does)
+        from sglang.srt.managers import scheduler  # noqa: F401 (as a server does)
 
         self.family = family_named(family)
         self.config = ModelConfig.from_server_args(arguments)
-        kind = pkgutil.resolve_name(self.family.processor.processor)
-        # A server imports all of SGLang's processors for this, which takes long.
-        multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(kind.models, kind))
-        self.sglang = multimodal_processor.get_mm_processor(
-            self.config.hf_config,
-            arguments,
-            copy.deepcopy(_transformers_processor(arguments.model_path, repr(options))),
-            "default",
-            model_config=self.config,
-        )
+        hf_processor = copy.deepcopy(_transformers_processor(arguments.model_path, repr(options)))
+        self.sglang = build_processor(self.family.processor.processor, self.config, arguments, hf_processor)
 
     @property
     def cache(self) -> Any:

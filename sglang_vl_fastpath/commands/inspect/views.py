@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from sglang_vl_fastpath.common.media import Kind
 from sglang_vl_fastpath.processor.models.hf_config import HfProcessorConfig
 from sglang_vl_fastpath.processor.output import details
 from sglang_vl_fastpath.processor.switches import Switches
+from sglang_vl_fastpath.testing.parts import build_processor
 
 # These change how pixels are kept and sent, and not what the tower gets.
 PLAIN_FEATURES = "-media_cache,-byte_pixels,-chat_prefix"
@@ -34,17 +34,11 @@ class Viewer:
     """The model's processor, under the patches that are on."""
 
     def __init__(self, resolved: Resolved) -> None:
-        from sglang.srt.managers import multimodal_processor
-
-        hf_config = resolved.model_config.hf_config
-        family = describing.processor_family(hf_config.architectures)
+        arguments, model_config, _ = resolved
+        family = describing.processor_family(model_config.hf_config.architectures)
         assert family is not None
-        processor_class = pkgutil.resolve_name(family.processor)
-        # A server imports all of SGLang's processors for this, which takes long.
-        multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(processor_class.models, processor_class))
-        hf_processor = load_hf_processor(resolved.arguments)
-        self._processor = multimodal_processor.get_mm_processor(
-            hf_config, resolved.arguments, hf_processor, "default", model_config=resolved.model_config
+        self._processor = build_processor(
+            family.processor, model_config, arguments, load_hf_processor(arguments)
         )
         self._switches = self._processor.fastpath_switches() if self.is_ours else None
 

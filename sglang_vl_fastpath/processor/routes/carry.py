@@ -59,18 +59,21 @@ def why_incomplete(sent: SentBody, parts: Sequence[Part], request: object) -> st
 
 
 def add_salt(body: Mapping[str, Any], request: object) -> None:
-    for name in fields.TENANT_FIELDS:
-        if body.get(name) and not getattr(request, name, None):
-            if not isinstance(body[name], str):
-                raise ValueError(f"On this route, {name} must be a string.")
-            setattr(request, name, body[name])
+    _add_lost_fields(body, request, fields.TENANT_FIELDS, str, "On this route, {name} must be a string.")
 
 
 def add_shared_options(body: Mapping[str, Any], request: object) -> None:
-    for name in fields.OPTION_FIELDS:
+    _add_lost_fields(body, request, fields.OPTION_FIELDS, dict, "{name} must be an object.")
+
+
+def _add_lost_fields(
+    body: Mapping[str, Any], request: object, names: Sequence[str], value_type: type, refusal: str
+) -> None:
+    """Gives the request those of these fields that the body has and the route has not passed on."""
+    for name in names:
         if body.get(name) and not getattr(request, name, None):
-            if not isinstance(body[name], dict):
-                raise ValueError(f"{name} must be an object.")
+            if not isinstance(body[name], value_type):
+                raise ValueError(refusal.format(name=name))
             setattr(request, name, body[name])
 
 
