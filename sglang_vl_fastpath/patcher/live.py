@@ -42,4 +42,4 @@ def is_as_defined(value: Any, file: Path, qualified_name: str, decorators: int) 
 
 
 def function_of(value: Any) -> Any:
-    return value.__func__ if isinstance(value, staticmethod) else value
+    return value.__func__ if isinstance(value, staticmethod | classmethod) else value

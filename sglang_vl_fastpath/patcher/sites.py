@@ -24,7 +24,9 @@ class Site:
             return adapter(self, *args, **kwargs) if patch.installed else self.original(*args, **kwargs)
 
         self._wrapper = wrapper
-        self._after = staticmethod(wrapper) if isinstance(self.before, staticmethod) else wrapper
+        self._after: object = wrapper
+        if isinstance(self.before, staticmethod | classmethod):
+            self._after = type(self.before)(wrapper)
         live.replaced[wrapper] = self.before
 
     def _inherited(self, instance: Any, *args: Any, **kwargs: Any) -> Any:

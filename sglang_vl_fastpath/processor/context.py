@@ -21,6 +21,8 @@ from sglang_vl_fastpath.processor.workers.pools import Workers
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from sglang_vl_fastpath.processor.early.link import SchedulerLink
+
 
 @dataclass(frozen=True)
 class ProcessorState:
@@ -31,6 +33,8 @@ class ProcessorState:
     tokenizer: "PreTrainedTokenizerBase"  # a copy that threads may share, since nobody changes its settings
     context_length: int
     cache: MediaCache | None = None
+    link: "SchedulerLink | None" = None  # for early requests
+    why_steps_stay_together: str | None = "the model's tower is not one that it knows"  # for `frame_steps`
     is_trial: bool = False  # whether it only serves the trial at the start
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from sglang_vl_fastpath.processor.image import pillow
 from sglang_vl_fastpath.processor.image.sizing import Pixels, pre_resized
 from sglang_vl_fastpath.processor.models.hf_config import EVERY_BYTE, HfProcessorConfig
 from sglang_vl_fastpath.processor.plan import Plan
-from sglang_vl_fastpath.processor.types import FrameList, ItemMetadata, PlannedItem, PreparedItem
+from sglang_vl_fastpath.processor.types import FrameList, PlannedItem, PreparedItem
 from sglang_vl_fastpath.processor.workers.stopwatch import Stopwatch
 
 _T = TypeVar("_T")
@@ -59,20 +60,7 @@ def patchify_video(ctx: RequestContext, item: PlannedItem[FrameList], is_ready: 
 
 
 def _prepared(item: PlannedItem, feature: _Feature, cost: float) -> PreparedItem:
-    plan = item.plan
-    metadata = ItemMetadata(
-        key=item.key,
-        kind=plan.kind,
-        grid=feature.grid,
-        shown_hw=plan.shown_hw or plan.source_hw,
-        byte_table=feature.byte_table,
-        timestamps=plan.timestamps,
-        seconds_per_grid=plan.seconds_per_grid,
-        fixes=plan.fixes,
-        artifact_key=item.media.artifact_key,
-        is_corrected=bool(plan.fixes or plan.pre_resize),
-        cost=item.cost + cost,
-    )
+    metadata = replace(item, cost=item.cost + cost).metadata(feature.grid, feature.byte_table)
     return PreparedItem(feature.values, (metadata,))
 
 

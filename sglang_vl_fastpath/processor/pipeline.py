@@ -9,17 +9,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from sglang_vl_fastpath.common.media import Kind
-from sglang_vl_fastpath.processor import patchify
+from sglang_vl_fastpath.processor import preparing
+from sglang_vl_fastpath.processor.cache import keys as cache_keys
 from sglang_vl_fastpath.processor.cache import lifetime
 from sglang_vl_fastpath.processor.cache.cache import CacheSession
-from sglang_vl_fastpath.processor.context import RequestContext
+from sglang_vl_fastpath.processor.context import IdentityScheme, RequestContext
+from sglang_vl_fastpath.processor.early.prefill import EarlyPrefill
 from sglang_vl_fastpath.processor.image import decode as image_decode
 from sglang_vl_fastpath.processor.image import pages
-from sglang_vl_fastpath.processor.inputs import loading
 from sglang_vl_fastpath.processor.inputs.digests import key_of
 from sglang_vl_fastpath.processor.inputs.warm_up import is_warm_up
 from sglang_vl_fastpath.processor.output import finish, identity
@@ -32,7 +32,8 @@ from sglang_vl_fastpath.processor.types import (
 )
 from sglang_vl_fastpath.processor.validation import grids
 from sglang_vl_fastpath.processor.video import decode as video_decode
-from sglang_vl_fastpath.processor.video import frames, probe, sampling
+from sglang_vl_fastpath.processor.video import frames, probe, sampling, steps
+from sglang_vl_fastpath.processor.video.steps import SteppedList
 
 
 class PreparedMedia(NamedTuple):
@@ -40,7 +41,9 @@ class PreparedMedia(NamedTuple):
 
     requests: list[MediaRequest]  # with one for each page of a TIFF
     metadata: list[ItemMetadata]  # one for each of `requests`
-    items: dict[tuple[int, ...], PreparedItem]  # by the indices of the images or videos that each holds
+    # By the indices of the images or videos that each holds. A list of frames may have one for each time
+    # step.
+    items: dict[tuple[int, ...], list[PreparedItem]]
     saved_seconds: Mapping[Kind, float]  # what the cache's hits had cost to prepare
 
 
@@ -50,6 +53,7 @@ async def prepare(
     load: Callable[[MediaRequest], LoadedMedia],
     *,
     splits_pages: bool,
+    early: EarlyPrefill | None = None,
 ) -> PreparedMedia:
     """Returns the prepared items. Without `splits_pages`, a TIFF with several pages is refused."""
     with contextlib.ExitStack() as cleanup:
@@ -60,58 +64,97 @@ async def prepare(
         if splits_pages:
             loaded = await pages.split(ctx, loaded)
 
-        # 2. Look the items up in the media cache, or wait for a request that is preparing the same ones.
-        keys = _cache_keys(ctx, loaded)
-        session = _open_session(ctx, loaded, cleanup)
-        found = await session.look_up(keys) if session else {}
-        missing = {key: media for key, media in zip(keys, loaded) if key not in found}
-
-        # 3. Probe each missing item's header, and plan its size and its frames.
-        planned = await asyncio.gather(*(_probe_and_plan(ctx, key, media) for key, media in missing.items()))
-
-        # 4. Refuse what is too large, from the plans alone.
-        _check_sizes(ctx, keys, found, planned)
-
-        # 5. Decode, resize and cut into patches. Videos first wait until there is memory for them.
-        for item in await _decode(ctx, planned):
-            found[item.keys[0]] = item
-        planned = [replace(item, handle=None) for item in planned]  # frees the decoders and full-size images
-
-        # 6. Form SGLang's items, give each its identity, and keep the new ones in the cache.
-        metadata = [found[key].metadata_of(key) for key in keys]
-        groups = {group: tuple(keys[index] for index in group) for group in identity.groups(ctx, metadata)}
-        finished = await finish.finish_items(ctx, session, list(groups.values()), found, planned)
-        items = {group: finished[group_keys] for group, group_keys in groups.items()}
-
-        # 7. Count the fixes that acted, the hits and the misses.
         requests = [media.request for media in loaded]
+
+        # 2. Name SGLang's items. Each time step of a list of frames is one, so a list is planned first.
+        keys = cache_keys.of_requests(ctx, loaded)
+        lists = await _plan_lists(ctx, dict(zip(keys, loaded)))
+        parts = [lists[key].keys if key in lists else (key,) for key in keys]
+        part_keys = [key for own_keys in parts for key in own_keys]
+        list_steps = {step.key: step for stepped in lists.values() for step in stepped.steps}
+        others = {key: media for key, media in zip(keys, loaded) if key not in lists}
+
+        # 3. Look the items up in the media cache, or wait for a request that is preparing the same ones.
+        session = _open_session(ctx, [*loaded, *(step.media for step in list_steps.values())], cleanup)
+        found = await session.look_up(part_keys) if session else {}
+
+        # 4. Probe each missing item's header, and plan its size and its frames.
+        planned = await asyncio.gather(
+            *(_probe_and_plan(ctx, key, media) for key, media in others.items() if key not in found)
+        )
+        planned += [step for key, step in list_steps.items() if key not in found]
+
+        # 5. Refuse what is too large, from the plans alone. For an early prefill, cut the work into waves.
+        _check_sizes(ctx, part_keys, found, planned)
+        waves = [planned]
+        if early and planned:
+            known = _metadata_by_key(found) | {item.key: item.metadata(item.plan.grid) for item in planned}
+            planned_parts = [[known[key] for key in own_keys] for own_keys in parts]
+            waves = await early.begin(requests, _whole(keys, lists, known), planned_parts, planned)
+        planned = [replace(item, handle=None) for item in planned]  # each handle is freed with its wave
+
+        finished: dict[finish.Keys, PreparedItem] = {}
+        while waves:
+            # 6. Decode, resize and cut into patches. Videos first wait until there is memory for them.
+            if early:
+                early.offer_items(found)
+            for item in await preparing.prepare_items(ctx, waves.pop(0), list(lists.values()), early):
+                found[item.keys[0]] = item
+
+            # 7. Form SGLang's items, give each its identity, and keep the new ones in the cache.
+            ready = [group for group in _groups(ctx, part_keys, found) if group not in finished]
+            ready_plans = [item for item in planned if item.key in found]
+            finished |= await finish.finish_items(ctx, session, ready, found, ready_plans)
+            found |= {key: item for group, item in finished.items() for key in group}
+
+        # 8. Count the fixes that acted, the hits and the misses.
+        known = _metadata_by_key(found)
+        metadata = _whole(keys, lists, known)
         _count_fixes(ctx, requests, metadata)
-        return PreparedMedia(requests, metadata, items, _count_hits(session, metadata, planned))
+        saved_seconds = _count_hits(session, [known[key] for key in part_keys], planned)
+        return PreparedMedia(requests, metadata, _items(ctx, metadata, parts, finished), saved_seconds)
 
 
-def _cache_keys(ctx: RequestContext, loaded: Sequence[LoadedMedia]) -> list[str]:
-    """Returns a key for each item, from its bytes, all that shapes its result, and its tenant."""
-    scopes = {}
-    for kind in {media.request.kind for media in loaded}:
-        config = ctx.configs[kind]
-        scopes[kind] = key_of(
-            kind,
-            ctx.tenant,
-            sorted(ctx.switches.fixes),
-            "byte_pixels" in ctx.switches,
-            config.processor_config.fingerprint,
-            config.settings,
-            ctx.placement.resize_devices[kind],
-            ctx.identity_scheme.name,  # an item is kept with its identity
-        )
-    keys = []
-    for media in loaded:
-        request = media.request
-        stocks_options = loading.stocks_options_of(request)
-        keys.append(
-            key_of(media.digest, scopes[request.kind], vars(request.options), stocks_options, request.page)
-        )
-    return keys
+async def _plan_lists(ctx: RequestContext, loaded: Mapping[str, LoadedMedia]) -> dict[str, SteppedList]:
+    """Returns the lists of frames that are split into time steps, by their keys."""
+
+    async def plan(key: str) -> SteppedList:
+        return await ctx.workers.load(steps.plan_steps, ctx, await _probe_and_plan(ctx, key, loaded[key]))
+
+    keys = [key for key, media in loaded.items() if steps.is_wanted(ctx, media)]
+    return dict(zip(keys, await asyncio.gather(*map(plan, keys))))
+
+
+def _metadata_by_key(found: Mapping[str, PreparedItem]) -> dict[str, ItemMetadata]:
+    return {key: item.metadata_of(key) for key, item in found.items()}
+
+
+def _whole(
+    keys: Sequence[str], lists: Mapping[str, SteppedList], known: Mapping[str, ItemMetadata]
+) -> list[ItemMetadata]:
+    """Returns the metadata of each image and each whole video."""
+    return [lists[key].metadata(known) if key in lists else known[key] for key in keys]
+
+
+def _groups(ctx: RequestContext, keys: Sequence[str], found: Mapping[str, PreparedItem]) -> list[finish.Keys]:
+    """Returns the keys in each of SGLang's items that has been prepared so far."""
+    ready = [found[key].metadata_of(key) for key in keys if key in found]
+    return [tuple(ready[index].key for index in group) for group in identity.groups(ctx, ready)]
+
+
+def _items(
+    ctx: RequestContext,
+    metadata: Sequence[ItemMetadata],
+    parts: Sequence[finish.Keys],
+    finished: Mapping[finish.Keys, PreparedItem],
+) -> dict[tuple[int, ...], list[PreparedItem]]:
+    items: dict[tuple[int, ...], list[PreparedItem]] = {}
+    for group in identity.groups(ctx, metadata):
+        if len(group) == 1:
+            items[group] = [finished[key,] for key in parts[group[0]]]
+        else:
+            items[group] = [finished[tuple(metadata[index].key for index in group)]]
+    return items
 
 
 def _open_session(
@@ -142,7 +185,12 @@ async def _probe_and_plan(ctx: RequestContext, key: str, media: LoadedMedia) -> 
     plan = sampling.plan_video(ctx, request, handle.probe)
     plan = video_decode.check_decoded_bytes(ctx, handle, plan)
     await frames.fetch_sampled(ctx, handle, plan)
-    return PlannedItem(media, key, plan, handle, bool(media.digest) and handle.matches_digest, cost)
+    matches_digest = bool(media.digest) and handle.matches_digest
+    source_key = None
+    may_start_early = "early_prefill" in ctx.switches and ctx.identity_scheme is IdentityScheme.PER_ITEM
+    if may_start_early and matches_digest and video_decode.can_be_cut(ctx, handle, plan):
+        source_key = key_of(media.digest, cache_keys.of_frames(ctx, plan), plan.frame_indices)
+    return PlannedItem(media, key, plan, handle, matches_digest, cost, source_key)
 
 
 def _check_sizes(
@@ -157,10 +205,9 @@ def _check_sizes(
         patches |= {key: item.metadata_of(key).num_patches for key, item in found.items()}
         grids.check_total(sum(patches[key] for key in keys))
 
-    # SGLang checks the context only after the decode, and options can ask for any amount of memory before
-    # that.
+    # SGLang checks the context only after the decode, and options can ask for any amount of memory.
     asked_for = [item.plan for item in planned if _may_grow_without_bound(item)]
-    tokens = sum(plan.num_patches // plan.processor_config["merge_size"] ** 2 for plan in asked_for)
+    tokens = sum(plan.num_tokens for plan in asked_for)
     if tokens > ctx.state.context_length:
         raise ValueError(
             f"The media would be sampled or enlarged to {tokens} tokens, as by min_pixels, resized_height or "
@@ -173,44 +220,6 @@ def _may_grow_without_bound(item: PlannedItem) -> bool:
     if plan.kind == "video":
         return item.media.request.options.is_set
     return plan.pre_resize is not None and math.prod(plan.pre_resize.size_hw) > math.prod(plan.source_hw)
-
-
-async def _decode(ctx: RequestContext, planned: Sequence[PlannedItem]) -> list[PreparedItem]:
-    images = [item for item in planned if item.plan.kind == "image"]
-    videos = [item for item in planned if item.plan.kind == "video"]
-    # The images are decoded first, so that a damaged one is refused before the videos have cost much.
-    images = await asyncio.gather(*(ctx.workers.load(image_decode.decode_item, ctx, item) for item in images))
-
-    admission: contextlib.AbstractAsyncContextManager[None] = contextlib.nullcontext()
-    if videos and "media" in ctx.switches:
-        host_bytes = sum(video_decode.peak_bytes(ctx, item.handle, item.plan) for item in videos)
-        admission = ctx.workers.admitted(host_bytes, needs_gpu=any(item.handle.is_on_gpu for item in videos))
-    async with admission:
-        prepared = await asyncio.gather(*(_decode_video(ctx, item) for item in videos))
-
-    if images:  # they are resized where stock does that, since on our own thread they would wait for a video
-        prepared += await ctx.workers.run_as_stock(partial(patchify.patchify_images, ctx, images))
-    return prepared
-
-
-async def _decode_video(ctx: RequestContext, item: PlannedItem[probe.VideoHandle]) -> PreparedItem:
-    """Runs the video's two stages, each on the thread that suits its device."""
-    workers = ctx.workers
-    is_admitted = "media" in ctx.switches  # without that patch, work on the GPU runs where stock runs it
-    run_on_gpu = workers.run_off_the_loop if is_admitted else workers.run_as_stock
-    run_on_cpu = partial(
-        workers.run_video,
-        is_admitted=is_admitted,
-        pixels=video_decode.pixels_to_decode(item.handle, item.plan),
-    )
-    decode = partial(video_decode.decode_item, ctx, item)
-    is_ready = item.handle.probe.origin == "ready"
-
-    if is_admitted and ctx.placement.resizes_on_cpu("video") and not item.handle.is_on_gpu:
-        return await run_on_cpu(lambda: patchify.patchify_video(ctx, decode(), is_ready))
-    decoded = await (run_on_gpu(decode) if item.handle.is_on_gpu else run_on_cpu(decode))
-    run_resize = workers.run_as_stock if ctx.placement.has_pool_per_call else run_on_gpu
-    return await run_resize(partial(patchify.patchify_video, ctx, decoded, is_ready))
 
 
 def _count_fixes(

@@ -1,8 +1,9 @@
 """What is to become of one image or video. A plan is made from its header, before any pixel is decoded."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 from torchvision.transforms import InterpolationMode
 
@@ -52,6 +53,7 @@ class Plan:
     fixes: frozenset[str] = frozenset()  # the fixes that act on the item
     flip_axis: int | None = None
     shown_hw: SizeHW | None = None  # as a viewer shows the source, if that is not how it is decoded
+    whole_hw: SizeHW | None = None  # the whole video's `size_hw`, in a plan for some of its time steps
 
     @property
     def kind(self) -> Kind:
@@ -60,16 +62,32 @@ class Plan:
     @property
     def size_hw(self) -> SizeHW:
         """The size that the model sees."""
+        if self.whole_hw:
+            return self.whole_hw
         before = self.pre_resize.size_hw if self.pre_resize else self.source_hw
         return self.processor_config.resized_hw(before, len(self.frame_indices))
+
+    @property
+    def frames_a_step(self) -> int:
+        return self.processor_config.temporal_patch_size
 
     @property
     def grid(self) -> tuple[int, int, int]:
         config = self.processor_config
         height, width = self.size_hw
-        steps = math.ceil(len(self.frame_indices) / config.temporal_patch_size)
+        steps = math.ceil(len(self.frame_indices) / self.frames_a_step)
         return steps, height // config.patch_size, width // config.patch_size
 
     @property
     def num_patches(self) -> int:
         return math.prod(self.grid)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_patches // self.processor_config["merge_size"] ** 2
+
+    def of_steps(self, steps: Iterable[int]) -> Self:
+        """Returns the plan for these time steps of a video. The times stay with the whole."""
+        length = self.frames_a_step
+        indices = [index for step in steps for index in self.frame_indices[step * length :][:length]]
+        return replace(self, frame_indices=tuple(indices), timestamps=(), whole_hw=self.size_hw)

@@ -21,11 +21,13 @@ from sglang_vl_fastpath.common.media import KINDS
 from sglang_vl_fastpath.processor import artifacts, metrics, pipeline, prompt, setup
 from sglang_vl_fastpath.processor.cache import lifetime
 from sglang_vl_fastpath.processor.context import IdentityScheme, ProcessorState, RequestContext
+from sglang_vl_fastpath.processor.early.prefill import EarlyPrefill
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.inputs import disconnects, loading, unknown_options
 from sglang_vl_fastpath.processor.inputs.digests import key_of
 from sglang_vl_fastpath.processor.inputs.fields import is_empty
 from sglang_vl_fastpath.processor.inputs.requests import media_requests
+from sglang_vl_fastpath.processor.layout import Layout, PromptLayouter
 from sglang_vl_fastpath.processor.models.registry import family_for
 from sglang_vl_fastpath.processor.output import details, items
 from sglang_vl_fastpath.processor.prompt import ParsedPrompt
@@ -47,9 +49,8 @@ class FastpathProcessor(SglangProcessor):
     """`hooks/install.py` puts this before SGLang's class. While its patch is off, each method is SGLang's."""
 
     fastpath: ProcessorState | None = None  # the scheduler's copy of the processor has none
-    fastpath_switches: Callable[[], Switches | None] = staticmethod(
-        lambda: None
-    )  # None while the patch is off
+    # It returns None while the patch is off.
+    fastpath_switches: Callable[[], Switches | None] = staticmethod(lambda: None)
     _fastpath_setting: str | None = None
 
     async def process_mm_data_async(
@@ -194,36 +195,42 @@ async def _process_here(
         # An item's positions then depend on what follows it, so no other prompt may share its identity.
         ctx = replace(ctx, tenant=key_of("prompt", ctx.tenant, ctx.prompt))
 
-    # 1. Prepare the media, while a long prompt is tokenised in a thread.
-    length = prompt.length_of(ctx)
-    tokenizing = ctx.workers.start_text_work(length, prompt.tokenize, ctx, parsed)
-    loader = artifacts.ArtifactLoader(ctx) if ctx.is_artifact_path else loading.Loader(ctx)
-    prepared = await pipeline.prepare(ctx, requests, loader.load, splits_pages=not parsed.is_expanded)
-    if len(prepared.requests) > len(requests):
-        parsed = await ctx.workers.start_text_work(length, prompt.with_pages, ctx, parsed, prepared.requests)
-        tokenizing = ctx.workers.start_text_work(length, prompt.tokenize, ctx, parsed)
+    layouter = PromptLayouter(ctx, parsed)
+    link = ctx.state.link if "early_prefill" in ctx.switches else None
+    early = EarlyPrefill(ctx, link, layouter) if link else None
+    try:
+        # 1. Prepare the media. Meanwhile a long prompt is tokenised, and the scheduler may prefill its start.
+        loader = artifacts.ArtifactLoader(ctx) if ctx.is_artifact_path else loading.Loader(ctx)
+        prepared = await pipeline.prepare(
+            ctx, requests, loader.load, splits_pages=not parsed.is_expanded, early=early
+        )
 
-    # 2. Give each placeholder as many tokens as its item has.
-    order = prompt.item_order(ctx, parsed)
-    in_order = [prepared.metadata[index] for index in order]
-    short_ids = await tokenizing
-    length = prompt.length_to_expand(ctx, short_ids, in_order)
-    expanded = await ctx.workers.start_text_work(length, prompt.expand, ctx, parsed, short_ids, in_order)
-    ctx.switches.count_fast(*expanded.fixes)
+        # 2. Give each placeholder as many tokens as its item has.
+        layout = await layouter.lay_out(prepared.requests, prepared.metadata)
+        ctx.switches.count_fast(*layout.fixes)
 
-    # 3. Build SGLang's result. Its prefix cache finds a chat's earlier turns only in the prompt's order.
-    groups = (
-        [(index,) for index in order] if ctx.identity_scheme is IdentityScheme.PER_ITEM else prepared.items
-    )
-    spans_of = dict(zip(order, expanded.spans))
-    placed = [
-        (prepared.items[group], [span for index in group for span in spans_of[index]]) for group in groups
-    ]
-    output = items.build_output(ctx, expanded.ids, placed)
+        # 3. Build SGLang's result, and check it.
+        output = _build_output(ctx, prepared, layout)
+        check_output(ctx, output)
+        if early:
+            await early.finish(output)
+    finally:
+        if early:
+            early.cancel()
 
-    # 4. Check it. Only a request that is served has saved anything, and SGLang refuses one that is too long.
-    check_output(ctx, output)
-    if len(expanded.ids) < ctx.state.context_length:
+    # 4. Only a request that is served has saved anything, and SGLang refuses one that is too long.
+    if len(layout.ids) < ctx.state.context_length:
         metrics.count_savings(prepared.saved_seconds)
-    details.record(ctx, [(prepared.requests[index], prepared.metadata[index]) for index in order])
+    details.record(ctx, [(prepared.requests[index], prepared.metadata[index]) for index in layout.spans])
     return output
+
+
+def _build_output(ctx: RequestContext, prepared: pipeline.PreparedMedia, layout: Layout) -> upstream.Output:
+    groups = list(prepared.items)
+    if ctx.identity_scheme is IdentityScheme.PER_ITEM:  # the prefix cache then finds a chat's earlier turns
+        groups = [(index,) for index in layout.spans]
+    sglang_items = []
+    for group in groups:
+        spans = [span for index in group for span in layout.spans[index]]
+        sglang_items += items.place_parts(ctx, prepared.items[group], spans)
+    return items.build_output(ctx, layout.ids, sglang_items, items.positions_of(ctx, layout, sglang_items))

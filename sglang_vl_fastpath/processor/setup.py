@@ -68,7 +68,7 @@ def request_context(
     media: dict[Kind, list[object]] = {"image": items_in(image_data), "video": items_in(request.video_data)}
     if getattr(request, "mm_hashes", None) and not upstream.hashes_all_inputs():
         # SGLang 0.5 gives a client's hashes to the items in stock's order, in place of their own hashes.
-        switches = switches.without("chat_prefix", "embedding_cache", "early_hash")
+        switches = switches.without("chat_prefix", "embedding_cache", "early_hash", "early_prefill")
     is_artifact_path = _has_artifact_path(sglang_processor) and not (request.video_data or request.audio_data)
 
     if "chat_prefix" in switches:  # nothing about an item may then depend on what else its request has

@@ -59,6 +59,24 @@ class PlannedItem(Generic[_Handle]):
     handle: _Handle  # the open image or video. Once an image is decoded, its pixels
     matches_digest: bool  # whether the digested bytes are those that get decoded, so that others may share it
     cost: float = 0  # the seconds of work on it so far
+    source_key: str | None = None  # stands for a video's pixels before they are decoded
+
+    def metadata(self, grid: tuple[int, ...], byte_table: bytes | None = None) -> "ItemMetadata":
+        plan = self.plan
+        return ItemMetadata(
+            key=self.key,
+            kind=plan.kind,
+            grid=grid,
+            shown_hw=plan.shown_hw or plan.source_hw,
+            byte_table=byte_table,
+            timestamps=plan.timestamps,
+            seconds_per_grid=plan.seconds_per_grid,
+            fixes=plan.fixes,
+            artifact_key=self.media.artifact_key,
+            is_corrected=bool(plan.fixes or plan.pre_resize),
+            cost=self.cost,
+            source_key=self.source_key,
+        )
 
     @property
     def is_tiny(self) -> bool:
@@ -86,6 +104,7 @@ class ItemMetadata:
     artifact_key: str | None
     is_corrected: bool  # whether its pixels differ from those that stock makes under `artifact_key`
     cost: float  # the seconds that preparing it took
+    source_key: str | None  # if its identity follows from its file and its plan, and not from its pixels
 
     @property
     def num_patches(self) -> int:

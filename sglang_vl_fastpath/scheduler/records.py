@@ -29,6 +29,8 @@ _SCHEDULER = "sglang.srt.managers.scheduler"
 _SCHEDULE = "sglang.srt.managers.mm_schedule"
 _ENGINE = "sglang.srt.entrypoints.engine"
 _PIXELS = tuple(f"{family.prefix}_pixels" for family in PROCESSORS)
+_ANY_PROCESSOR = tuple(f"{family.prefix}_processor" for family in PROCESSORS)
+_STEPS = tuple(f"{name}_steps" for name in TOWERS)
 _QWEN3_GATHERING = inside(
     TOWERS["qwen3_vl"].module, *(f"{TOWERS['qwen3_vl'].model_class}.{name}" for name in QWEN3_GATHERING)
 )
@@ -56,7 +58,7 @@ def _steps(family: TowerFamily) -> Patch:
         "exact",
         family.models,
         why="A change to one family's tower must not cost the others their slices.",
-        retire_when="frame_slices has gone",
+        retire_when="frame_slices and frame_steps have gone",
         module=family.module,
         hook=Hook(
             relies_on=(
@@ -154,11 +156,24 @@ _PATCHES = (
         "exact",
         ALL_MODELS,
         why="The HTTP process must know that its schedulers can read what it sends.",
-        retire_when="byte_pixels has gone",
+        retire_when="byte_pixels and early_prefill have gone",
         module=_ENGINE,
         hook=Hook(
             wraps={f"{_ENGINE}:_wait_for_scheduler_ready": _here("readiness:hear_ready")},
             reads=protocols("Launching"),
+        ),
+        is_internal=True,
+    ),
+    Patch(
+        "readiness",
+        "exact",
+        ALL_MODELS,
+        why="A scheduler must tell its launcher what it can be sent.",
+        retire_when="byte_pixels and early_prefill have gone",
+        module=_SCHEDULER,
+        hook=Hook(
+            wraps={f"{_SCHEDULER}:Scheduler.get_init_info": _here("readiness:say_ready")},
+            reads=protocols("Starting"),
         ),
         is_internal=True,
     ),
@@ -200,7 +215,7 @@ _PATCHES = (
             reads=(*DETERMINISM, *protocols("Environment", "Flags")),
         ),
         needs=("media_cache",),
-        also_needs=(("embedding",), ("invalidation",), tuple(f"{f.prefix}_processor" for f in PROCESSORS)),
+        also_needs=(("embedding",), ("invalidation",), _ANY_PROCESSOR),
         roles=("scheduler",),
         why_off=partial(cache_limits.why_off, cache_limits.EMBEDDINGS),
     ),
@@ -216,8 +231,42 @@ _PATCHES = (
             reads=(*DETERMINISM, *protocols("EmbeddingCache", "Environment", "Flags")),
         ),
         needs=("encode_once",),
-        also_needs=(tuple(f"{name}_steps" for name in TOWERS),),
-        uses=tuple(f"{name}_steps" for name in TOWERS),
+        also_needs=(_STEPS,),
+        uses=_STEPS,
+    ),
+    Patch(
+        "frame_steps",
+        "rounding",
+        KNOWN_TOWERS,
+        why="Stock decodes and encodes all of a list of frames again when one frame is added to it.",
+        retire_when="stock caches a video by its time steps",
+        module=_SCHEDULER,
+        hook=Hook(reads=DETERMINISM),
+        needs=("chat_prefix",),
+        also_needs=(_ANY_PROCESSOR, _STEPS),
+        uses=_STEPS,
+        roles=("http", "scheduler"),
+    ),
+    Patch(
+        "early_prefill",
+        "rounding",  # the prompt is prefilled in other chunks
+        KNOWN_TOWERS,
+        why="Stock's scheduler is idle until the last frame or page of a request has been decoded.",
+        retire_when="stock prefills a prompt's start while it prepares the rest",
+        module=_SCHEDULER,
+        hook=Hook(
+            wraps={
+                f"{_SCHEDULER}:Scheduler._add_request_to_queue": _here("early_prefill:enqueue"),
+                f"{_COMPONENTS}.metrics_reporter:PrefillStats.from_adder": _here(
+                    "early_prefill:prefill_stats"
+                ),
+            },
+            reads=(*DETERMINISM, *protocols("Prefilling", "CountedRequest", "PrefillCounts")),
+        ),
+        needs=("frame_slices",),
+        also_needs=(_ANY_PROCESSOR, ("chat_prefix",), ("scheduler_link",), ("launch",), ("readiness",)),
+        uses=("encode_once", "frame_slices"),
+        roles=("http", "scheduler"),
     ),
     Patch(
         "byte_pixels",
@@ -228,15 +277,14 @@ _PATCHES = (
         module=_SCHEDULER,
         hook=Hook(
             wraps={
-                f"{_SCHEDULER}:Scheduler.get_init_info": _here("readiness:say_ready"),
                 f"{_SCHEDULE}:MultimodalDataItem.set_pad_value": _here(
                     "embedding.byte_input:hash_with_the_table"
                 ),
             },
-            reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "Starting", "IpcProxy")),
+            reads=(*DETERMINISM, *protocols("Deployment", "Item", "Roles", "IpcProxy")),
         ),
         needs=_PIXELS,
-        also_needs=(tuple(f"{f.prefix}_processor" for f in PROCESSORS), ("embedding",), ("launch",)),
+        also_needs=(_ANY_PROCESSOR, ("embedding",), ("launch",), ("readiness",)),
         uses=(*_PIXELS, "embedding", "qwen3_gathering"),
         roles=("http", "scheduler"),
     ),

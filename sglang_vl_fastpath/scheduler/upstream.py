@@ -98,6 +98,38 @@ class Starting(Protocol):
     def get_init_info(self) -> dict[str, object]: ...
 
 
+@defined_in(f"{_SRT}.mem_cache.common:Req")
+class CountedRequest(Protocol):
+    multimodal_inputs: Inputs | None
+    cached_tokens: int
+    cached_tokens_device: int
+    time_stats: Any
+    has_log_time_stats: bool
+
+
+@defined_in(f"{_SRT}.managers.scheduler:Scheduler")
+class Prefilling(Protocol):
+    tree_cache: Any
+    tp_worker: Any
+    spec_algorithm: Any
+    disaggregation_mode: Any
+    is_hybrid_ssm: bool
+    is_hybrid_swa: bool
+    enable_hicache_storage: bool
+    page_size: int
+    prefill_decode_interval: int
+
+    def _add_request_to_queue(self, req: CountedRequest, *args: object) -> None: ...
+
+
+@defined_in(f"{_SRT}.managers.scheduler_components.metrics_reporter:PrefillStats")
+class PrefillCounts(Protocol):
+    log_hit_tokens: int
+    log_device_hit_tokens: int
+
+    def from_adder(self, adder: object, *args: object) -> object: ...
+
+
 @defined_in(f"{_SRT}.managers.scheduler:Scheduler")
 class Pausing(Protocol):
     def pause_generation(self, *args: object) -> object: ...

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 import sglang_vl_fastpath
-from sglang_vl_fastpath.common.item_marks import KEEP
+from sglang_vl_fastpath.common.item_marks import KEEP, STEP
 from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.testing.checkpoints import randomize, write_checkpoint
@@ -185,6 +185,25 @@ def grids(prepared: dict[str, Any]) -> list[list[int]]:
     return [row for some in data for key in some if key.endswith("_grid_thw") for row in some[key].tolist()]
 
 
+def _with_whole_lists(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the items with the time steps of each list of frames joined, as stock has them."""
+    joined: list[dict[str, Any]] = []
+    for item in items:
+        number, _ = item["model_specific_data"].pop(STEP, (0, 1))
+        if number == 0:
+            joined.append(item)
+            continue
+        video = joined[-1]
+        video["feature"] = torch.cat([video["feature"], item["feature"]])
+        video["model_specific_data"]["video_grid_thw"][0, 0] += 1
+        video["hash"] = hash((video["hash"], item["hash"]))
+        [(first, last)] = item["offsets"]
+        if first == video["offsets"][-1][1] + 1:
+            first = video["offsets"].pop()[0]
+        video["offsets"].append((first, last))
+    return joined
+
+
 @functools.cache
 def _transformers_processor(model_path: str, _options: str) -> Any:
     """Loading takes ten times as long as copying. What SGLang loads depends on the server's options."""
@@ -282,10 +301,11 @@ class Processor:
             if packed := item.model_specific_data.pop(byte_tables.KEY, None):
                 item.feature = expand_bytes([item.feature], *byte_tables.unpack(packed, item.feature.device))
         fields = ("feature", "offsets", "hash", "identity", "pad_value", "pad_values", "model_specific_data")
+        items = [{name: getattr(item, name, None) for name in fields} for item in output.mm_items]
         return {
             "input_ids": list(output.input_ids),
             "positions": (output.mrope_positions, output.mrope_position_delta),
-            "items": [{name: getattr(item, name, None) for name in fields} for item in output.mm_items],
+            "items": _with_whole_lists(items),
         }
 
     def finalize(self, output: Any) -> None:

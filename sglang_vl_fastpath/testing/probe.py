@@ -58,7 +58,9 @@ def _share(item: Any) -> float:
     data = item.model_specific_data
     if "video_grid_thw" not in data:
         return item.feature is not None or bool(data)  # not the empty items of a trial run
-    tokens = sum(last + 1 - first for first, last in item.offsets)
+    # The package's marks say that an item is a video's start, or one of a list's time steps.
+    tokens = data.get("fastpath_whole_rows") or sum(last + 1 - first for first, last in item.offsets)
+    tokens *= data.get("fastpath_step", (0, 1))[1]
     return min(int(data["video_grid_thw"].prod(-1).sum()) / _PATCHES_A_TOKEN / tokens, 1)
 
 

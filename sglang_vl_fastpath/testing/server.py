@@ -145,6 +145,14 @@ class Server:
         except psutil.NoSuchProcess:
             return []
 
+    def pin_cores(self) -> None:
+        """Gives the HTTP process one core, and all other processes a second one."""
+        first, second, *_ = sorted(os.sched_getaffinity(0))
+        for process in self.processes():
+            for thread in process.threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, {first if process.pid == self.process.pid else second})
+
     def log(self) -> str:
         return self._log_file.read_text(errors="replace")
 

@@ -165,7 +165,7 @@ class TestSides(unittest.TestCase):
 
     @parameterized.expand([("same_video", 8, False), ("same_video", 9, True), ("same_pages", 9, False)])
     def test_only_a_clip_that_sglang_would_refuse_gets_a_frame_limit(self, name, scale, limited):
-        flags = sides.frame_limit([workloads.generated(name, 0, 1, scale)], scale)
+        flags = sides.video_limits([workloads.generated(name, 0, 1, scale)], scale)
         self.assertEqual("--mm-process-config" in flags, limited)
 
     def test_two_sides_leaves_out_the_third_server(self):

@@ -11,7 +11,16 @@ import torch
 from sglang_vl_fastpath.commands.bench import ops, workloads
 from sglang_vl_fastpath.testing.families import FAMILIES
 
-_FOR_A_BOOT = ("model_path", "family", "setting", "baseline", "first_flags", "second_flags", "together")
+_FOR_A_BOOT = (
+    "model_path",
+    "family",
+    "setting",
+    "baseline",
+    "first_flags",
+    "second_flags",
+    "together",
+    "pin_cores",
+)
 
 
 def at_least(smallest: int) -> Callable[[str], int]:
@@ -89,7 +98,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     model.add_argument("--family", nargs="+", choices=FAMILIES, default=["qwen3_vl"], help="generated models")
     model.add_argument("--model-path", "--model", help="your own model")
     two.add_argument(
-        "--workload", nargs="+", choices=workloads.GENERATED, help="default: all, or only your own"
+        "--workload",
+        nargs="+",
+        choices=workloads.GENERATED,
+        help="default: all but new_video, or only your own",
     )
     two.add_argument("--folder", type=Path, help="send each image and video in this folder")
     two.add_argument("--replay", type=Path, metavar="JSONL", help="send these chat requests in order")
@@ -124,6 +136,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         action="store_true",
         help="leave out the third server, which has SGLang's own media cache",
     )
+    two.add_argument(
+        "--pin-cores",
+        action="store_true",
+        help="give the HTTP process one core and the scheduler another, so that neither slows the other",
+    )
     two.add_argument("--rounds", type=at_least(1), default=5)
     two.add_argument("--concurrency", type=at_least(1), default=1)
     two.add_argument("--seed", type=at_least(0), default=0)
@@ -156,6 +173,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             parser.error(
                 f"no server is booted with --first-url, so {[*unused, *flags][0]} would have no effect"
             )
+    if args.command == "serve" and args.pin_cores and len(os.sched_getaffinity(0)) < 2:
+        parser.error("--pin-cores needs two cores")
     if args.command == "ops":
         if args.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or SGLang would put its towers on the GPU

@@ -30,7 +30,7 @@ def _workloads(args: argparse.Namespace, results: Results) -> list[workloads.Wor
     results.notes += skipped
     print(*skipped, sep="\n", end="\n" * bool(skipped), file=sys.stderr)
     chosen += [replay.from_file(args.replay)] if args.replay else []
-    names = args.workload or (() if chosen else workloads.GENERATED)
+    names = args.workload or (() if chosen else workloads.USUAL)
     return chosen + [
         workloads.generated(name, args.seed, args.concurrency, args.scale, args.request_rate)
         for name in names
@@ -70,7 +70,7 @@ def _compare_booted(
     repeats = any(workload.repeats_media for workload in chosen)
     room, room_env = sides.room_for_chats(args.scale, args.concurrency) if repeats else ([], {})
     flags = [] if args.model_path else [*generated_model_flags(), *room]
-    flags += [*sides.frame_limit(chosen, args.scale), *args.sglang_flags]
+    flags += [*sides.video_limits(chosen, args.scale), *args.sglang_flags]
     if repeats and args.scale > 1:
         results.notes.append(f"The workloads that send media again are at {args.scale} times their size.")
     if not args.model_path:
@@ -78,11 +78,23 @@ def _compare_booted(
             "The model is small and random, so host work weighs far more than with a real one. "
             "Its embedding cache is scaled down to hold as many tokens as the real model's."
         )
+    if args.pin_cores:
+        results.notes.append("The HTTP process had one core, and the server's other processes had another.")
     for name in [args.model_path] if args.model_path else args.family:
         model = args.model_path or str(checkpoint(name))
         env = {} if args.model_path else generated_model_env(name) | room_env
         comparison = Comparison(
-            name, model, flags, compared, chosen, args.rounds, args.concurrency, together, env, keep
+            name,
+            model,
+            flags,
+            compared,
+            chosen,
+            args.rounds,
+            args.concurrency,
+            together,
+            env,
+            keep,
+            pins_cores=args.pin_cores,
         )
         comparison.run(results)
 

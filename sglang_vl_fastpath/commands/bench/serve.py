@@ -34,6 +34,7 @@ class Comparison:
     env: dict[str, str]
     on_sample: Callable[[], None] = lambda: None  # called when the results have grown
     running: Mapping[str, RunningServer] | None = None  # by side, if none is to be booted
+    pins_cores: bool = False
 
     _results: Results = field(init=False)
     _bar: tqdm = field(init=False)
@@ -82,10 +83,11 @@ class Comparison:
     @contextlib.contextmanager
     def _servers(self, sides: Sequence[Side]) -> Iterator[Mapping[str, client.Server]]:
         self._say(f"starting {' and '.join(side.name for side in sides)}")
+        env = self.env | ({"OMP_NUM_THREADS": "1"} if self.pins_cores else {})
         with contextlib.ExitStack() as stack:
             servers = {
                 side.name: Server(
-                    self.model, side.setting, [*self.flags, *side.flags], env=self.env | dict(side.env)
+                    self.model, side.setting, [*self.flags, *side.flags], env=env | dict(side.env)
                 )
                 for side in sides
             }
@@ -98,6 +100,8 @@ class Comparison:
                         raise server.error(
                             f"the {side} server is not patched as SGLANG_VL_FASTPATH={server.setting} asks"
                         )
+                    if self.pins_cores:
+                        server.pin_cores()
                 yield servers
             except KeyboardInterrupt as interrupt:
                 for side, server in servers.items():

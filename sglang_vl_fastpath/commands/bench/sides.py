@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sglang_vl_fastpath.catalog import PATCHES
-from sglang_vl_fastpath.commands.bench.workloads import TOKENS_OF_A_CHAT, Workload
+from sglang_vl_fastpath.commands.bench.workloads import NEW_VIDEO_PIXELS, TOKENS_OF_A_CHAT, Workload
 from sglang_vl_fastpath.patcher.settings import switched_off
 
 _GENERATED_CONTEXT = 65536  # also the smallest --max-total-tokens that a generated model gets
@@ -50,11 +50,15 @@ def choose(
     return [first, second, *([SGLANG_CACHE] if any(map(SGLANG_CACHE.takes, workloads)) else [])]
 
 
-def frame_limit(workloads: Sequence[Workload], scale: int) -> list[str]:
-    """Flags without which SGLang would refuse `same_video`, of which it samples 60 frames a unit of scale."""
-    if 60 * scale <= _MOST_FRAMES or all(workload.name != "same_video" for workload in workloads):
-        return []
-    return ["--mm-process-config", json.dumps({"video": {"max_frames": _MOST_FRAMES}})]
+def video_limits(workloads: Sequence[Workload], scale: int) -> list[str]:
+    """The flags that the workloads' videos need. They hold for every workload of the run."""
+    names = {workload.name for workload in workloads}
+    limits = {}
+    if "same_video" in names and 60 * scale > _MOST_FRAMES:  # SGLang samples 60 frames a unit of scale
+        limits["max_frames"] = _MOST_FRAMES
+    if "new_video" in names:
+        limits["max_pixels"] = NEW_VIDEO_PIXELS
+    return ["--mm-process-config", json.dumps({"video": limits})] if limits else []
 
 
 def room_for_chats(scale: int, concurrency: int) -> tuple[list[str], dict[str, str]]:

@@ -29,7 +29,10 @@ GENERATED = (
     "agent_window",
     "mixed_chat",
     "screenshots",
+    "new_video",
 )  # a name's place seeds its media
+USUAL = GENERATED[:-1]  # `new_video` needs a server with a setting of its own
+NEW_VIDEO_PIXELS = 200_704  # the most of a frame
 TOKENS_OF_A_CHAT = 32768  # at most, in any family, for each unit of scale
 MANY_CLIENTS = 32
 SMALL_SIDES = (224, 768)  # the least and the most pixels
@@ -107,6 +110,8 @@ def _media(name: str, seed: int) -> list[str]:
         return [_image(width, height, seed)]
     if name == "many_clients":
         return [_image(1280, 720, seed)]
+    if name == "new_video":
+        return [_video(1280, 720, 30, seed)]
     if name == "many_images":
         return [_image(*size, 16 * seed + i) for i, size in enumerate(MIXED_SIZES)]
     return [_video(640, 360, 10, seed) if name == "short_video" else _video(1280, 720, 60, seed)]

@@ -194,7 +194,7 @@ def _as_batch_feature(
     preprocessor: upstream.Preprocessor, ctx: RequestContext, kind: Kind, prepared: pipeline.PreparedMedia
 ) -> BatchFeature:
     """Returns the items as transformers' processor gives them, with the times that SGLang adds."""
-    found = {item.keys[0]: item for item in prepared.items.values()}
+    found = {item.keys[0]: item for [item] in prepared.items.values()}
     joined = finish.join([metadata.key for metadata in prepared.metadata], found)
     result = {FEATURE_NAMES[kind]: joined.feature, **items.model_specific_data(joined)}
     if kind == "video" and ctx.family.states_times:

@@ -4,7 +4,8 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from sglang_vl_fastpath.common.families import PROCESSORS
+from sglang_vl_fastpath.common import time_steps
+from sglang_vl_fastpath.common.families import PROCESSORS, TOWERS
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor import setup
@@ -86,8 +87,21 @@ def _equip(patch: AppliedPatch, processor: Any) -> None:
         return
     if "media_cache" in switches:
         state = replace(state, cache=lifetime.open_cache(switches.patches["media_cache"]))
+    if steps_patch := patch.sibling("frame_steps"):
+        state = replace(state, why_steps_stay_together=_why_steps_stay_together(steps_patch, processor))
     processor.fastpath = state
     processor.fastpath_switches = functools.partial(switching.switches_for_a_request, patch, may_send_bytes)
+
+
+def _why_steps_stay_together(patch: AppliedPatch, processor: Any) -> str | None:
+    """Returns None if the model's tower encodes each time step of a video by itself."""
+    towers = {family.model_class: family for family in TOWERS.values()}
+    for model in processor.models:
+        if model.__name__ in processor.hf_config.architectures:
+            for base in model.__mro__:
+                if base.__name__ in towers:
+                    return time_steps.why_they_stay_together(patch, towers[base.__name__])
+    return "the model's tower is not one that it knows"
 
 
 def _go_without(patch: AppliedPatch, reason: str) -> None:

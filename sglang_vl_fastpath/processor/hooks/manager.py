@@ -2,9 +2,14 @@
 
 import asyncio
 import os
+from dataclasses import replace
+from typing import cast
 
+from sglang_vl_fastpath.common.item_marks import TERMS, EarlyPrefillTerms
+from sglang_vl_fastpath.patcher import children
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.processor.cache import folders, lifetime
+from sglang_vl_fastpath.processor.early.link import SchedulerLink
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.inputs import disconnects
 
@@ -25,6 +30,14 @@ def note_client(
         if request is not None and not getattr(obj, "background", False):
             disconnects.clients[rid] = request
     return result
+
+
+def link_to_the_scheduler(site: Site, self: upstream.Sending) -> None:
+    """Gives our processor the way by which it sends early requests."""
+    site.original(self)
+    if state := getattr(self.mm_processor, "fastpath", None):
+        link = SchedulerLink(self, lambda: cast(EarlyPrefillTerms | None, children.notes().get(TERMS)))
+        self.mm_processor.fastpath = replace(state, link=link)
 
 
 async def flush_cache(site: Site, self: upstream.Flushing, *args: object, **kwargs: object) -> object:

@@ -229,6 +229,35 @@ PROCESSOR_PATCHES = (
         why_off=lambda: None if find_spec("imagecodecs") else "it needs the package imagecodecs",
     ),
     Patch(
+        "skip_frames",
+        "exact",
+        ALL_MODELS,
+        why="Stock decodes every frame of a video, although many are neither sampled nor referenced.",
+        retire_when="torchcodec skips such frames",
+        module=CHOICE,
+        needs=tuple(f"{family.prefix}_video_stream" for family in PROCESSORS),
+        also_needs=(ANY_PROCESSOR,),
+        roles=PREPARING_ROLES,
+        why_off=lambda: None if find_spec("av") else "it needs the package av",
+    ),
+    Patch(
+        "scheduler_link",
+        "exact",
+        ALL_MODELS,
+        why="SGLang's processor has no way to the scheduler.",
+        retire_when="early_prefill has gone",
+        module=MANAGER,
+        hook=Hook(
+            wraps={
+                f"{MANAGER}:TokenizerManager.init_running_status": hook_adapter(
+                    "manager:link_to_the_scheduler"
+                )
+            },
+            reads=protocols("Sending", "RequestState", "RequestTimes", "Generations"),
+        ),
+        is_internal=True,
+    ),
+    Patch(
         "chat_prefix",
         "rounding",  # the model's input is stock's, but the items' order and hashes are not
         ALL_MODELS,

@@ -9,12 +9,8 @@ from sglang_vl_fastpath.processor.switches import Switches
 
 FIXES = frozenset(fix.name for fix in FIX_PATCHES)
 
-_OF_A_FAMILY = (
-    "media",
-    "checks",
-    "video_stream",
-    "pixels",
-)  # their full names start with the family's prefix
+# The full names of these start with the family's prefix.
+_OF_A_FAMILY = ("media", "checks", "video_stream", "pixels")
 _SHARED = (
     "media_cache",
     "byte_pixels",
@@ -23,6 +19,9 @@ _SHARED = (
     "chat_prefix",
     "embedding_cache",
     "png_decoder",
+    "skip_frames",
+    "early_prefill",
+    "frame_steps",
 )
 
 

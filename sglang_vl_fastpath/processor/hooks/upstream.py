@@ -79,6 +79,49 @@ class TokenizerManager(Protocol):
 
 
 @defined_in(f"{_MANAGER}:TokenizerManager")
+class Sending(Protocol):
+    """What `early_prefill` uses to send a request of its own."""
+
+    mm_processor: Any
+    rid_to_state: dict[str, RequestState]
+    is_pause: bool
+    enable_trace: bool
+    allow_auto_truncate: bool
+    max_req_input_len: int
+
+    def init_running_status(self) -> None: ...
+    def _init_req_state(self, obj: Request) -> None: ...
+    def _validate_one_request(self, obj: Request, input_ids: list[int]) -> None: ...
+    def _create_tokenized_object(
+        self, obj: Request, input_text: str, input_ids: list[int], input_embeds: None, mm_inputs: Output
+    ) -> object: ...
+    async def _send_one_request(self, tokenized_obj: object) -> None: ...
+    def _dispatch_to_scheduler(self, obj: object) -> object: ...
+
+
+@defined_in(f"{_MANAGER}:ReqState")
+class RequestState(Protocol):
+    obj: Any
+    event: Any
+    finished: bool
+    dispatched: bool
+    abort_sent: bool
+    out_list: list[dict[str, Any]]
+    time_stats: Any
+
+
+@defined_in(f"{_SRT}.observability.req_time_stats:APIServerReqTimeStats")
+class RequestTimes(Protocol):
+    first_token_time: float
+
+
+@defined_in(f"{_SRT}.managers.io_struct")
+class Generations(Protocol):
+    GenerateReqInput: type[Any]
+    AbortReq: Callable[..., object]
+
+
+@defined_in(f"{_MANAGER}:TokenizerManager")
 class Generating(Protocol):
     request_logger: Any
 

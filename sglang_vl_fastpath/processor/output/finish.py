@@ -14,7 +14,7 @@ from sglang_vl_fastpath.ops.expand import expand_bytes
 from sglang_vl_fastpath.processor.cache.cache import CacheSession
 from sglang_vl_fastpath.processor.context import IdentityScheme, RequestContext
 from sglang_vl_fastpath.processor.output import identity
-from sglang_vl_fastpath.processor.types import PlannedItem, PreparedItem
+from sglang_vl_fastpath.processor.types import ItemMetadata, PlannedItem, PreparedItem
 
 Keys = tuple[str, ...]  # the cache keys of the images or videos in one of SGLang's items
 Found = Mapping[str, PreparedItem]  # for each key, the item that has that image or video
@@ -147,8 +147,23 @@ def join(keys: Sequence[str], found: Found) -> PreparedItem:
     ):  # torch would join bytes and values in silence
         features = [_as_values(feature, metadata.byte_table) for feature, metadata in zip(features, contents)]
         contents = [replace(metadata, byte_table=None) for metadata in contents]
+    return PreparedItem(_concatenate(features), tuple(contents))
+
+
+def join_stretches(planned: ItemMetadata, pieces: Sequence[PreparedItem]) -> PreparedItem:
+    """Returns the video that these consecutive stretches make up, or its start."""
+    [first] = pieces[0].contents
+    steps = sum(piece.contents[0].grid[0] for piece in pieces)
+    cost = sum(piece.contents[0].cost for piece in pieces)
+    metadata = replace(planned, grid=(steps, *first.grid[1:]), byte_table=first.byte_table, cost=cost)
+    features = [piece.feature for piece in pieces]
+    return PreparedItem(_concatenate(features) if len(features) > 1 else features[0], (metadata,))
+
+
+def _concatenate(features: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Returns the features in one tensor, on the GPU if any of them is there."""
     device = next((feature.device for feature in features if not feature.is_cpu), "cpu")
-    return PreparedItem(torch.cat([feature.to(device) for feature in features]), tuple(contents))
+    return torch.cat([feature.to(device) for feature in features])
 
 
 def _as_values(feature: torch.Tensor, byte_table: bytes | None) -> torch.Tensor:

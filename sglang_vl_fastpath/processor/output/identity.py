@@ -44,6 +44,8 @@ def identify(ctx: RequestContext, item: PreparedItem) -> Identity:
     """
     if ctx.identity_scheme is IdentityScheme.NONE:
         return {}
+    if item.contents[0].source_key:
+        return of_source(ctx, item.contents[0])
     if _hashes_items_alone(ctx):
         hashed = _hash_item_alone(ctx, item)
     elif item.contents[0].artifact_key is not None:
@@ -52,6 +54,17 @@ def identify(ctx: RequestContext, item: PreparedItem) -> Identity:
         hashed = _hash_as_stock(ctx, item)
         if _has_unhashed_timing(item):
             hashed.set_hash(_mix(hashed.hash, [video.seconds_per_grid for video in item.contents]))
+    return _fields_of(hashed)
+
+
+def of_source(ctx: RequestContext, video: ItemMetadata) -> Identity:
+    """Returns the identity of a video that has a `source_key`. It is known before any frame is decoded."""
+    modality = upstream.load(upstream.Kinds).Modality.VIDEO
+    sglang_item = upstream.load(upstream.Items).MultimodalDataItem(modality=modality)
+    return _fields_of(_with_own_identity(ctx, sglang_item, video.source_key, [video]))
+
+
+def _fields_of(hashed: upstream.Item) -> Identity:
     return {name: getattr(hashed, name) for name in _FIELDS if hasattr(hashed, name)}
 
 
@@ -66,9 +79,15 @@ def _hash_as_stock(ctx: RequestContext, item: PreparedItem) -> upstream.Item:
 
 def _hash_item_alone(ctx: RequestContext, item: PreparedItem) -> upstream.Item:
     """Returns SGLang's item, hashed by its pixels, its grid, its timing and the request's salt."""
-    sglang_item: Any = _hash_as_stock(ctx, item)
+    sglang_item = _hash_as_stock(ctx, item)
     of_the_pixels = getattr(sglang_item, "identity", None) or sglang_item.hash
-    shapes = [(metadata.grid, metadata.timestamps, metadata.seconds_per_grid) for metadata in item.contents]
+    return _with_own_identity(ctx, sglang_item, of_the_pixels, item.contents)
+
+
+def _with_own_identity(
+    ctx: RequestContext, sglang_item: Any, of_the_pixels: object, contents: Sequence[ItemMetadata]
+) -> upstream.Item:
+    shapes = [(metadata.grid, metadata.timestamps, metadata.seconds_per_grid) for metadata in contents]
     described = repr([of_the_pixels, shapes, ctx.tenant])
     digest = hashlib.sha256(described.encode()).digest()
     if upstream.hashes_all_inputs():

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from sglang_vl_fastpath.common.item_marks import KEEP
+from sglang_vl_fastpath.common.item_marks import KEEP, STEP
+from sglang_vl_fastpath.common.media import KINDS
 from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.processor.context import RequestContext
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.inputs.digests import key_of
+from sglang_vl_fastpath.processor.layout import Layout
 from sglang_vl_fastpath.processor.prompt import Spans
-from sglang_vl_fastpath.processor.types import PreparedItem
+from sglang_vl_fastpath.processor.types import ItemMetadata, PreparedItem
+from sglang_vl_fastpath.processor.video import steps
 
 TIMING = "second_per_grid_ts"
 _POSITION_INPUTS = ("image_grid_thw", "video_grid_thw", TIMING)
@@ -19,14 +22,22 @@ _POSITION_INPUTS = ("image_grid_thw", "video_grid_thw", TIMING)
 
 def model_specific_data(item: PreparedItem) -> dict[str, object]:
     """Returns all that SGLang's item has beside its feature."""
-    first = item.contents[0]
-    grids = np.array([metadata.grid for metadata in item.contents])
-    data: dict[str, object] = {f"{first.kind}_grid_thw": torch.from_numpy(grids)}
-    if first.seconds_per_grid is not None:
-        timing = np.array([metadata.seconds_per_grid for metadata in item.contents], np.float32)
-        data[TIMING] = torch.from_numpy(timing)
-    if first.byte_table:
-        data[byte_tables.KEY] = first.byte_table
+    data: dict[str, object] = {**_grids_and_timing(item.contents)}
+    if byte_table := item.contents[0].byte_table:
+        data[byte_tables.KEY] = byte_table
+    return data
+
+
+def _grids_and_timing(contents: Sequence[ItemMetadata]) -> dict[str, torch.Tensor]:
+    """Returns them for some images and videos, by the names under which M-RoPE takes them."""
+    data = {}
+    for kind in KINDS:
+        if grids := [metadata.grid for metadata in contents if metadata.kind == kind]:
+            data[f"{kind}_grid_thw"] = torch.from_numpy(np.array(grids))
+    if timing := [
+        metadata.seconds_per_grid for metadata in contents if metadata.seconds_per_grid is not None
+    ]:
+        data[TIMING] = torch.from_numpy(np.array(timing, np.float32))
     return data
 
 
@@ -52,10 +63,8 @@ def position_data(sglang_items: Sequence[upstream.Item]) -> dict[str, torch.Tens
     return data
 
 
-def build_output(
-    ctx: RequestContext, ids: np.ndarray, placed: Sequence[tuple[PreparedItem, Spans]]
-) -> upstream.Output:
-    """Returns SGLang's result for a prompt's final ids and its items, each of which comes with its spans."""
+def place_items(ctx: RequestContext, placed: Sequence[tuple[PreparedItem, Spans]]) -> list[upstream.Item]:
+    """Returns SGLang's items, each at its spans of the prompt."""
     keeps_embeddings = "embedding_cache" in ctx.switches and ctx.cache is not None and ctx.cache.media_returns
     sglang_items = []
     for item, spans in placed:
@@ -64,14 +73,34 @@ def build_output(
         if keeps_embeddings and item.identity and len(item.contents) == 1:  # SGLang must not hash the mark
             sglang_item.model_specific_data[KEEP] = key_of("tenant", ctx.tenant)
         sglang_items.append(sglang_item)
+    return sglang_items
 
+
+def place_parts(ctx: RequestContext, parts: Sequence[PreparedItem], spans: Spans) -> list[upstream.Item]:
+    """Returns SGLang's item for an image or a video, or one for each time step of a list of frames."""
+    sglang_items = place_items(ctx, list(zip(parts, steps.spans_by_step(spans, len(parts)))))
+    if len(parts) > 1:
+        for number, sglang_item in enumerate(sglang_items):
+            sglang_item.model_specific_data[STEP] = [number, len(parts)]
+    return sglang_items
+
+
+def positions_of(
+    ctx: RequestContext, layout: Layout, sglang_items: list[upstream.Item]
+) -> upstream.MropePositions:
+    """Returns M-RoPE's positions. The items only open a shortcut for a prompt without videos."""
+    data = _grids_and_timing(layout.metadata)
+    return ctx.family.positions(ctx.sglang_processor, torch.from_numpy(layout.ids), sglang_items, data)
+
+
+def build_output(
+    ctx: RequestContext, ids: np.ndarray, sglang_items: list[upstream.Item], mrope: upstream.MropePositions
+) -> upstream.Output:
+    """Returns SGLang's result for a prompt's final ids."""
     fields = ctx.family.output_fields(ctx.sglang_processor)
-    if (
-        "chat_prefix" in ctx.switches
-    ):  # with this field, SGLang would tie all that follows a video to every item
+    if "chat_prefix" in ctx.switches:  # or SGLang would tie all that follows a video to every item
         fields.pop("causal_media_prefix", None)
-    data = position_data(sglang_items)
-    positions, delta = ctx.family.positions(ctx.sglang_processor, torch.from_numpy(ids), sglang_items, data)
+    positions, delta = mrope
     return upstream.load(upstream.Outputs).MultimodalProcessorOutput(
         input_ids=ids.tolist(),
         mm_items=sglang_items,

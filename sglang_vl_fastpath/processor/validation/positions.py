@@ -35,7 +35,7 @@ def _check_offsets(output: upstream.Output) -> None:
         end = last + 1
 
 
-def _most_positions(ctx: RequestContext) -> int:
+def most_positions(ctx: RequestContext) -> int:
     return ctx.sglang_processor.hf_config.get_text_config().max_position_embeddings
 
 
@@ -45,7 +45,7 @@ def _check_own_positions(ctx: RequestContext, output: upstream.Output) -> None:
     length = len(output.input_ids)
     if positions.shape != (3, length) or delta.numel() != 1:
         raise ValueError(f"The positions have the shape {list(positions.shape)} for {length} tokens.")
-    limit = max(_most_positions(ctx), length)
+    limit = max(most_positions(ctx), length)
     are_whole = {positions.dtype, delta.dtype} <= {torch.int32, torch.int64}
     if not (are_whole and ((positions >= 0) & (positions < limit)).all() and delta >= -length):
         raise ValueError(f"The positions must be whole numbers from 0 to {limit - 1}.")
@@ -64,10 +64,10 @@ def _leave_room_to_decode(ctx: RequestContext, next_position: int) -> None:
 
     Unlike `position_limit`, this also acts without the fixes.
     """
-    room = _most_positions(ctx) - next_position
+    room = most_positions(ctx) - next_position
     if room < 1:
         raise ValueError(
-            f"The prompt needs {next_position} positions, and the model has {_most_positions(ctx)}. "
+            f"The prompt needs {next_position} positions, and the model has {most_positions(ctx)}. "
             "A video takes some for each second, so send a shorter one."
         )
     sampling = ctx.request.sampling_params or {}

@@ -60,11 +60,19 @@ def is_animated_webp(file: VideoFile) -> bool:
     return is_extended_webp and bool(head[20] & _WEBP_IS_ANIMATED)
 
 
-def indexes_by_decoding_order(file: VideoFile) -> bool:
-    """Returns whether it is MPEG-TS, which may be cut at any byte, or MPEG-PS or AVI."""
+def is_mp4(file: VideoFile) -> bool:
+    return head_of(file)[4:8] in _FIRST_MP4_BOXES
+
+
+def is_transport_stream(file: VideoFile) -> bool:
+    """Returns whether it is MPEG-TS, which may be cut at any byte."""
     head = head_of(file)
-    is_ts = any(head[start::size][:4] == b"GGGG" for size in _TS_PACKET_BYTES for start in range(size))
-    return is_ts or is_program_stream(head) or is_avi(head)
+    return any(head[start::size][:4] == b"GGGG" for size in _TS_PACKET_BYTES for start in range(size))
+
+
+def indexes_by_decoding_order(file: VideoFile) -> bool:
+    head = head_of(file)
+    return is_transport_stream(head) or is_program_stream(head) or is_avi(head)
 
 
 class Display(NamedTuple):
@@ -120,7 +128,7 @@ def read_display(file: VideoFile, track_index: int) -> Display:
                 return Display(pixel_aspect=_asf_pixel_aspect(head))
             if head.startswith(b"RIFF"):
                 return Display(pixel_aspect=_avi_pixel_aspect(head))
-            if head[4:8] in _FIRST_MP4_BOXES:
+            if is_mp4(head):
                 return _mp4_display(_Node(stream, _parse_box, 0, size).descend(b"moov"), track_index)
     return Display()
 

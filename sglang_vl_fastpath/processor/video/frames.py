@@ -19,6 +19,7 @@ from sglang_vl_fastpath.processor.image import png
 from sglang_vl_fastpath.processor.image.decode import ImageHandle
 from sglang_vl_fastpath.processor.inputs import loading
 from sglang_vl_fastpath.processor.inputs.data_urls import MOST_FRAMES
+from sglang_vl_fastpath.processor.inputs.digests import digest_bytes, key_of
 from sglang_vl_fastpath.processor.inputs.options import MediaOptions
 from sglang_vl_fastpath.processor.models.sizing import FRAMES_A_STEP, USUAL_FPS, shown_hw
 from sglang_vl_fastpath.processor.plan import Plan, VideoProbe
@@ -249,6 +250,12 @@ class ListedFrames:
             elif not isinstance(frame, np.ndarray | torch.Tensor):
                 raise ValueError(f"A frame must be an image, and this one is a {type(frame).__name__}.")
             self._fetched[index] = frame
+
+    def digest_of(self, indices: Sequence[int]) -> str | None:
+        """Returns a digest of these fetched frames, or None if any of them came decoded."""
+        files = [self._fetched[index] for index in indices]
+        digests = [digest_bytes(file) if isinstance(file, bytes) else None for file in files]
+        return key_of("frames", digests) if all(digests) else None
 
     def __getitem__(self, index: int) -> torch.Tensor:
         handle = self._open(index)

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,7 @@ class PacketIndex:
 
     @functools.cached_property
     def _scan(self) -> "FrameIndex":
-        return _open(self.file).streams[0].scan()
+        return open_demuxer(self.file).streams[0].scan()
 
     @functools.cached_property
     def scanned(self) -> list[float]:
@@ -41,6 +42,14 @@ class PacketIndex:
     def known_times(self) -> list[float]:
         """Returns the times of those packets that have one."""
         return _if_rising([time for time in self.scanned if time > NO_TIME])
+
+    def by_key_frame(self, indices: Iterable[int]) -> dict[int, list[int]]:
+        """Returns the frames, grouped by the index of the key frame from which each is decoded."""
+        keys = [0, *self._scan.key_frame_indices.tolist()]
+        groups: dict[int, list[int]] = {}
+        for index in indices:
+            groups.setdefault(keys[bisect_right(keys, index) - 1], []).append(index)
+        return groups
 
     def key_frame_time(self, seconds: float) -> float:
         """Returns the time of the key frame from which the frame at `seconds` is decoded."""
@@ -58,7 +67,7 @@ def is_misread_by_seeking(index: PacketIndex) -> bool:
 
 def _reorders_frames(file: VideoFile) -> bool:
     """Returns whether frames come out later than their packets go in, as B-frames make them."""
-    demuxer = _open(file)
+    demuxer = open_demuxer(file)
     decoder = demuxer.streams[0].make_decoder("cpu")
     # A recording that starts between key frames gives nothing at first, with B-frames or without.
     frames = (frame for packet in demuxer for frame in _decode_packet(decoder, packet))
@@ -96,7 +105,7 @@ def estimated_times(packet_index: PacketIndex) -> list[float]:
 
 def decode_in_order(file: VideoFile, start: float | None = None) -> Iterator["RawFrame"]:
     """Yields every frame from about `start` seconds on, before its colours are converted."""
-    demuxer = _open(file)
+    demuxer = open_demuxer(file)
     if start is not None:
         demuxer.seek(start)
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
@@ -116,7 +125,7 @@ def _decode_packet(decoder: "VideoPacketDecoder", packet: object) -> list["RawFr
     return []
 
 
-def _open(file: VideoFile) -> "Demuxer":
+def open_demuxer(file: VideoFile) -> "Demuxer":
     from torchcodec.decoders import Demuxer
 
     return Demuxer(file)

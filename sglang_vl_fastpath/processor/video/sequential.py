@@ -30,8 +30,8 @@ class SequentialDecoder:
         self._index = -1
         self._newest: RawFrame | None = None
 
-    def __call__(self, indices: list[int]) -> torch.Tensor:
-        return torch.stack([self._frame(index) for index in indices])
+    def __call__(self, indices: list[int]) -> list[torch.Tensor]:
+        return [self._frame(index) for index in indices]
 
     def _frame(self, index: int) -> torch.Tensor:
         """Returns (height, width, 3).

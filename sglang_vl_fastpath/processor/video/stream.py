@@ -1,5 +1,6 @@
 """Decodes a clip a few frames at a time, so that only the resized frames are ever all in memory."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,9 +9,8 @@ import torch
 
 _ROUND_BYTES = 24 << 20  # of frames that are decoded and not yet resized
 
-DecodeFrames = Callable[
-    [list[int]], torch.Tensor
-]  # takes frame indices, and returns (count, height, width, 3)
+# Takes frame indices, and returns each frame as (height, width, 3)
+DecodeFrames = Callable[[list[int]], list[torch.Tensor]]
 
 
 class _ForwardDecoder:
@@ -31,20 +31,19 @@ class _ForwardDecoder:
 
 
 class Stream:
-    """The frames at `indices` of a clip. Each decoder takes one consecutive share, the same as in SGLang."""
+    """The frames at `indices` of a clip. Each share is the positions in `indices` that one decoder gets."""
 
     def __init__(
         self,
         open_decoder: Callable[[], DecodeFrames],
         indices: Sequence[int],
-        num_decoders: int,
-        frame_bytes: int,
+        shares: Sequence[Sequence[int]],
+        size_hw: tuple[int, int],
     ) -> None:
         self._open_decoder = open_decoder
         self._indices = list(indices)
-        self.frame_bytes = frame_bytes
-        shares = np.array_split(np.arange(len(indices)), min(num_decoders, len(indices)))
-        self._shares = [sorted(share.tolist(), key=self._indices.__getitem__) for share in shares]
+        self.frame_bytes = 3 * math.prod(size_hw)
+        self._shares = [sorted(share, key=self._indices.__getitem__) for share in shares]
 
     def __iter__(self) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields each position in `indices` once, with its frame.
@@ -55,14 +54,14 @@ class Stream:
         step = max(1, _ROUND_BYTES // (self.frame_bytes * len(shares)))
         with ThreadPoolExecutor(len(shares), thread_name_prefix="fastpath-decoder") as pool:
             decoders = list(pool.map(lambda _: _ForwardDecoder(self._open_decoder()), shares))
-            for start in range(0, len(shares[0]), step):
-                rounds = [share[start : start + step] for share in shares if len(share) > start]
+            for start in range(0, max(map(len, shares)), step):
+                rounds = [share[start : start + step] for share in shares]
                 decoded = list(pool.map(self._read, decoders, rounds))
                 for positions in rounds:
                     yield from zip(positions, decoded.pop(0))
 
     def _read(self, decoder: _ForwardDecoder, positions: list[int]) -> list[torch.Tensor]:
-        return decoder.frames([self._indices[position] for position in positions])
+        return decoder.frames([self._indices[position] for position in positions]) if positions else []
 
 
 def copy_frame(target: np.ndarray, frame: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -115,6 +116,11 @@ class Workers:
     def _on_own_gpu(self, function: Callable[[], _T]) -> _T:
         with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
             return function()
+
+
+def usable_cores() -> int:
+    """Returns the number of cores on which this process may run."""
+    return len(os.sched_getaffinity(0))
 
 
 @functools.cache

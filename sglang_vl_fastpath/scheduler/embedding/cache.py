@@ -10,12 +10,12 @@ import torch
 
 from sglang_vl_fastpath.common import cache_limits
 from sglang_vl_fastpath.common.graph_mode import is_in_vit_graph_mode
-from sglang_vl_fastpath.common.item_marks import keeper_of
+from sglang_vl_fastpath.common.item_marks import keeper_of, steps_in_its_list, whole_rows
 from sglang_vl_fastpath.common.memory import memory_limit
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.scheduler import upstream
-from sglang_vl_fastpath.scheduler.embedding import carry_over, host_rows, ranks
+from sglang_vl_fastpath.scheduler.embedding import host_rows, ranks
 from sglang_vl_fastpath.scheduler.embedding.frame_slices import FIRST_PATCH
 from sglang_vl_fastpath.scheduler.embedding.host_rows import HostRows
 from sglang_vl_fastpath.scheduler.embedding.known_rows import RunTower
@@ -84,7 +84,8 @@ def look_up_or_encode(
     for index, is_hit in enumerate(hits):
         if is_hit:
             pieces[index] = host_rows.upload(found[index], device)
-            EMBEDDING_HITS.add(ranges[index].length / ranges[index].total, items[index].modality.name.lower())
+            share = ranges[index].length / ranges[index].total / steps_in_its_list(items[index])
+            EMBEDDING_HITS.add(share, items[index].modality.name.lower())
     return torch.cat([piece for index in range(len(items)) for piece in pieces[index]])
 
 
@@ -96,7 +97,7 @@ def _look_up(rows: _RowRange) -> list[host_rows.Run]:
 
 
 def _row_range(model: Any, item: Item) -> _RowRange:
-    total = carry_over.rows_between(item, 0, carry_over.end_of(item))
+    total = whole_rows(item)
     data = item.model_specific_data
     keeper = keeper_of(item)
     if keeper is None and FIRST_PATCH not in data:

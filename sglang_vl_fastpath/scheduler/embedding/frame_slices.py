@@ -6,17 +6,19 @@ Like `encode_once`, it reads only what all ranks share: offsets, grids, chunk bo
 import copy
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
 
+from sglang_vl_fastpath.common import time_steps
 from sglang_vl_fastpath.common.families import TOWERS, TowerFamily, inherits_unchanged
 from sglang_vl_fastpath.common.graph_mode import is_in_vit_graph_mode
+from sglang_vl_fastpath.common.item_marks import is_only_a_start, whole_rows
 from sglang_vl_fastpath.patcher.applied import AppliedPatch
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.scheduler import upstream
-from sglang_vl_fastpath.scheduler.embedding import carry_over, features
+from sglang_vl_fastpath.scheduler.embedding import carry_over, features, ranks
 from sglang_vl_fastpath.scheduler.embedding.carry_over import Pieces, rows_between
 from sglang_vl_fastpath.scheduler.embedding.known_rows import RunTower
 from sglang_vl_fastpath.scheduler.metrics import PASSES_SAVED
@@ -58,6 +60,11 @@ class _Steps(NamedTuple):
             first_patch=self.first_patch + start * height * width, grid=(stop - start, height, width)
         )
 
+    def shares(self, count: int) -> list["_Steps"]:
+        """Returns at most `count` consecutive parts of about the same length."""
+        bounds = sorted({self.grid[0] * number // count for number in range(count + 1)})
+        return [self.between(start, stop) for start, stop in pairwise(bounds)]
+
     def as_item(self, device: torch.device) -> Item:
         feature = features.materialize(self.item, device)
         clone = copy.copy(self.item)
@@ -69,12 +76,17 @@ class _Steps(NamedTuple):
         return clone
 
 
-def _why_not(patch: AppliedPatch, family: TowerFamily) -> str | None:
-    """Returns why this family's videos cannot be sliced, or None."""
-    steps = patch.sibling(f"{family.name}_steps")
-    if steps is None:
-        return f"the code of {family.tower_class} is not one that it knows"
-    return next((why for trait, why in steps.record.hook.idle_with.items() if steps.traits[trait]), None)
+def why_not(patch: AppliedPatch, encode: Encode | None) -> str | None:
+    """Returns why the videos of the model that has this `get_video_feature` cannot be sliced, or None."""
+    tower = getattr(getattr(encode, "__self__", None), "visual", None)
+    if encode is None or tower is None:
+        return "the model has no tower"
+    if is_in_vit_graph_mode(tower):  # SGLang 0.5 then writes every call's output to one buffer
+        return "ViT graph mode is on"
+    family = next((family for family in TOWERS.values() if _is_its_tower(family, encode, tower)), None)
+    if family is None:
+        return f"{type(tower).__name__} is not covered"
+    return time_steps.why_they_stay_together(patch, family)
 
 
 def choose_requests(
@@ -83,17 +95,13 @@ def choose_requests(
     """Returns the requests whose videos are to be sliced, by their index in the batch."""
     if patch is None or getattr(encode, "__name__", "") != "get_video_feature":
         return {}
-    if _suits_stock(requests):
+    model = encode.__self__  # type: ignore[attr-defined]
+    if ranks.sharing_the_encoding(model) == 1 and _suits_stock(requests):
         return {}
-    tower = encode.__self__.visual  # type: ignore[attr-defined]
-    if is_in_vit_graph_mode(tower):  # SGLang 0.5 then writes every call's output to one buffer
-        patch.count_fallback("ViT graph mode is on")
-        return {}
-    family = next((family for family in TOWERS.values() if _is_its_tower(family, encode, tower)), None)
-    reason = _why_not(patch, family) if family else f"{type(tower).__name__} is not covered"
-    if reason:
+    if reason := why_not(patch, encode):
         patch.count_fallback(reason)
         return {}
+    tower = model.visual
     chosen = {}
     for index, request in enumerate(requests):
         items = request.items
@@ -106,6 +114,8 @@ def _suits_stock(requests: Sequence[TokenRange]) -> bool:
     """Returns whether the batch has only whole, short clips, which stock caches one by one."""
     total = 0
     for request in requests:
+        if any(map(is_only_a_start, request.items)):  # stock would cache it as the whole video
+            return False
         # Stock would keep these videos under one key, and so find none of them beside other videos.
         if len(request.items) > 1 and any(len(item.offsets) > 1 for item in request.items):
             return False
@@ -121,6 +131,7 @@ def encode_slices(
     model: Any, requests: dict[int, TokenRange], run_tower: RunTower, device: torch.device
 ) -> dict[int, Pieces]:
     """Returns each request's rows in this batch, by its index."""
+    num_ranks = ranks.sharing_the_encoding(model)
     needs = {index: list(_needs(model, request)) for index, request in requests.items()}
     budget = min(sum(request.stop - request.start for request in requests.values()), BUDGET)
     # A video's first request may put it into the embedding cache, where its other requests then find it.
@@ -138,17 +149,23 @@ def encode_slices(
         wanted: dict[Hashable, list[_Steps]] = {
             need.work: need.missing for need in wave if need.work not in made
         }
-        made |= _encoded(wanted, budget, run_tower, device)
+        made |= _encoded(wanted, budget, num_ranks, run_tower, device)
         taken |= {need: need.take(made[need.work]) for need in wave}
     return {index: [piece for need in own for piece in taken[need]] for index, own in needs.items()}
 
 
 def _encoded(
-    wanted: Mapping[Hashable, list[_Steps]], budget: int, run_tower: RunTower, device: torch.device
+    wanted: Mapping[Hashable, list[_Steps]],
+    budget: int,
+    num_ranks: int,
+    run_tower: RunTower,
+    device: torch.device,
 ) -> dict[Hashable, Pieces]:
     """Returns the rows of each wanted list of steps. A call of the tower has about `budget` rows."""
     made: dict[Hashable, Pieces] = {work: [] for work in wanted}
-    for call in _calls(wanted, budget):
+    for whole_call in _calls(wanted, budget, num_ranks):
+        # SGLang gives a rank whole items, so each rank gets an item with its share of the steps.
+        call = [(work, share) for work, steps in whole_call for share in steps.shares(num_ranks)]
         output = run_tower([steps.as_item(device) for _, steps in call])
         for (work, _), share in zip(call, output.split([steps.rows for _, steps in call])):
             made[work].append(share)
@@ -174,7 +191,8 @@ class _Need:
         self._stop = stop
         self.key = _stocks_key(item)
         self._videos = list(_videos(item, model.visual))
-        self._total = sum(video.rows for video in self._videos)
+        self._total = whole_rows(item)
+        self._num_ranks = ranks.sharing_the_encoding(model)
         self._start_with(*self._carried())
 
     def _carried(self) -> tuple[Pieces, int]:
@@ -193,7 +211,8 @@ class _Need:
 
     def _start_with(self, known: Pieces, origin: int) -> None:
         """Notes the rows that are at hand from row `origin` on, and which steps are then missing."""
-        self.missing, first_missing = _steps_between(self._videos, origin + sum(map(len, known)), self._stop)
+        first = origin + sum(map(len, known))
+        self.missing, first_missing = _steps_between(self._videos, first, self._stop, self._num_ranks)
         self._known, self._origin = known, origin if known else first_missing
         self.work = (self.key, self._total, first_missing, sum(steps.rows for steps in self.missing))
 
@@ -243,21 +262,30 @@ def _videos(item: Item, tower: upstream.Tower) -> Iterator[_Steps]:
         first_patch += steps * height * width
 
 
-def _steps_between(videos: Sequence[_Steps], first: int, stop: int) -> tuple[list[_Steps], int]:
-    """Returns the whole steps that cover rows `first` to `stop`, and the row at which those begin."""
+def _steps_between(
+    videos: Sequence[_Steps], first: int, stop: int, num_ranks: int
+) -> tuple[list[_Steps], int]:
+    """Returns the whole steps that cover rows `first` to `stop`, and the row at which those begin.
+
+    Later steps are added where that gives each of `num_ranks` ranks the same number.
+    """
     found = []
     begin = first
     video_start = 0
     for video in videos:
         low, high = max(first - video_start, 0), min(stop - video_start, video.rows)
         if low < high:
-            found.append(video.between(low // video.rows_each, -(-high // video.rows_each)))
+            start = low // video.rows_each
+            count = math.ceil(high / video.rows_each) - start
+            found.append(video.between(start, min(start + count + -count % num_ranks, video.grid[0])))
             begin -= low % video.rows_each
         video_start += video.rows
     return found, begin
 
 
-def _calls(wanted: Mapping[Hashable, list[_Steps]], budget: int) -> Iterator[list[tuple[Hashable, _Steps]]]:
+def _calls(
+    wanted: Mapping[Hashable, list[_Steps]], budget: int, num_ranks: int
+) -> Iterator[list[tuple[Hashable, _Steps]]]:
     """Yields the steps for each call of the tower."""
     call: list[tuple[Hashable, _Steps]] = []
     size = 0
@@ -269,7 +297,7 @@ def _calls(wanted: Mapping[Hashable, list[_Steps]], budget: int) -> Iterator[lis
                 yield call
                 call, size = [], 0
                 continue
-            count = min(room, steps.grid[0])
+            count = min(room + -room % num_ranks, steps.grid[0])
             call.append((work, steps.between(0, count)))
             size += count * steps.rows_each
             steps = steps.between(count, steps.grid[0])

@@ -24,19 +24,29 @@ def true_on_all(answers: list[bool]) -> list[bool]:
 
 def may_engage(patch: AppliedPatch, *, fatal: bool) -> bool:
     """Returns whether every rank is known to have the patch. If not, the patch is disabled."""
-    try:
-        doubt = _doubt(patch)
-    except AttributeError as error:  # SGLang makes its groups of settings at run time
-        doubt = f"SGLang's settings cannot be read ({error}). If every rank has it"
-    if doubt is None or patch.is_named:
+    if are_known_to_have(patch):
         return True
-    patch.disable(f"{doubt}, add +{patch.record.name} to the setting", fatal=fatal)
+    patch.disable(f"{_doubt(patch)}, add +{patch.record.name} to the setting", fatal=fatal)
     return False
+
+
+def are_known_to_have(patch: AppliedPatch) -> bool:
+    return _doubt(patch) is None or patch.is_named
 
 
 def _doubt(patch: AppliedPatch) -> str | None:
     """Returns why another rank may lack the patch, or None."""
     context = load(upstream.Context)
-    parallel, is_elastic = context.get_parallel(), context.get_exec().moe.elastic_ep_backend is not None
-    one_launcher = parallel.nnodes == 1 and not is_elastic and patch.is_inherited
-    return None if parallel.tp_size == 1 or one_launcher else "other ranks may lack it. If every rank has it"
+    try:
+        parallel = context.get_parallel()
+        is_elastic = context.get_exec().moe.elastic_ep_backend is not None
+        is_sure = parallel.tp_size == 1 or (parallel.nnodes == 1 and not is_elastic and patch.is_inherited)
+    except AttributeError as error:  # SGLang makes its groups of settings at run time
+        return f"SGLang's settings cannot be read ({error}). If every rank has it"
+    return None if is_sure else "other ranks may lack it. If every rank has it"
+
+
+def sharing_the_encoding(model: object) -> int:
+    """Returns among how many ranks SGLang deals out the items of a call, as under --mm-enable-dp-encoder."""
+    parallel: Any = load(upstream.Context).get_parallel()
+    return parallel.attn_tp_size if getattr(model, "use_data_parallel", False) else 1

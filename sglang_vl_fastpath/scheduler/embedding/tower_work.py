@@ -7,6 +7,7 @@ from typing import Any, cast
 import cachetools
 import torch
 
+from sglang_vl_fastpath.common.item_marks import steps_in_its_list, whole_rows
 from sglang_vl_fastpath.patcher.interfaces import load
 from sglang_vl_fastpath.patcher.sites import Site
 from sglang_vl_fastpath.scheduler import metrics, upstream
@@ -25,15 +26,15 @@ class History:
     def note_item(self, item: upstream.Item) -> None:
         kind = item.modality.name.lower()
         grid = item.model_specific_data.get(f"{kind}_grid_thw")
-        rows = sum(last + 1 - first for first, last in item.offsets or ())
+        rows = whole_rows(item)
         if rows > 0 and isinstance(grid, torch.Tensor) and grid.is_cpu:  # reading a grid on a GPU would sync
-            self.note(kind, item.hash, rows, int(grid.prod(-1).sum()))
+            self.note(kind, item.hash, rows, int(grid.prod(-1).sum()), steps_in_its_list(item))
 
-    def note(self, kind: str, key: Hashable, rows: int, patches: int) -> None:
+    def note(self, kind: str, key: Hashable, rows: int, patches: int, items_a_pass: int = 1) -> None:
         """Counts `patches` image patches that are encoded now, of an item that has `rows` rows in all."""
         all_patches = rows * self._patches_a_row
         self.seen[key] = so_far = self.seen.get(key, 0) + patches
-        metrics.PASSES.add(patches / all_patches, kind)
+        metrics.PASSES.add(patches / all_patches / items_a_pass, kind)
         metrics.PATCHES_ENCODED.add(patches, kind)
         metrics.PATCHES_AGAIN.add(max(min(patches, so_far - all_patches), 0), kind)
 
