@@ -7,7 +7,7 @@ COPY pyproject.toml README.md LICENSE sglang_vl_fastpath_plugin.py /opt/fastpath
 COPY sglang_vl_fastpath /opt/fastpath/sglang_vl_fastpath
 
 # With --no-deps, pip cannot follow torch's pins and replace the image's torch or NCCL.
-RUN cd /opt/fastpath && pip install --no-deps . wrapt cachetools imagecodecs
+RUN cd /opt/fastpath && pip install --no-deps . wrapt cachetools imagecodecs av
 
 # Docker mounts NVIDIA's video decoder only with `video`. Without it, videos are decoded on the CPU.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video

@@ -29,6 +29,13 @@ from sglang_vl_fastpath.testing.environment import has_gpu
 
 _SECONDS_TO_MEASURE = 150  # which leaves 30 of the three minutes to the start and to the last step
 _DECIDE_THE_TRANSPORT = ("--mm-feature-transport", "--encoder-only")
+_DECIDE_THE_PREFILL_GRAPH = (
+    "--cuda-graph-backend-prefill",
+    "--cuda-graph-config",
+    "--disable-cuda-graph",
+    "--disable-prefill-cuda-graph",
+    "--encoder-only",
+)
 _NOT_FOR_A_BENCHMARK = ("--host", "--port", "--log-level", "--api-key", "--admin-api-key")
 _SMALL_SHM = 2 << 30
 _READ = "Read from SGLang's source, and not measured."
@@ -48,6 +55,7 @@ class Server(NamedTuple):
     tower_ranks: int  # over which the tower is sharded
     has_dp_encoder: bool
     has_vit_graph: bool
+    lacks_a_prefill_graph: bool  # by SGLang's default for this model, and not by a flag
     has_token_space_processor: bool
     shm_bytes: int
     fixes_off: tuple[str, ...]  # of those that concern the model
@@ -120,9 +128,22 @@ def _dp_encoder(server: Server) -> Iterator[Advice]:
             flag := "--mm-enable-dp-encoder",
             "Under tensor parallelism the tower makes two all-reduces a layer, on shards that may be "
             "unaligned. With this flag each rank encodes whole images, and the results are gathered once.",
-            "Every rank holds the whole tower, and a lone image or video runs on one rank only.",
+            "Every rank holds the whole tower, and a lone image runs on one rank only.",
             _READ,
             _trying(flag, "many_images", "image"),
+        )
+
+
+def _prefill_graph(server: Server) -> Iterator[Advice]:
+    if server.lacks_a_prefill_graph:
+        yield Advice(
+            flag := "--cuda-graph-backend-prefill breakable",
+            "SGLang gives Qwen3-VL a CUDA graph for the prefill, and withholds it from this model. So a "
+            "short prompt, or a stretch of a video, waits for each of the language model's launches.",
+            "The graphs take GPU memory and time at the start. SGLang has not validated them for this model, "
+            "and says that they fail for some. Use the flag only if the check finds that the answers agree.",
+            _READ,
+            _trying(flag, "small_images", "short_video", "mixed_chat"),
         )
 
 
@@ -178,7 +199,7 @@ def _fixes(server: Server) -> Iterator[Advice]:
 
 
 RULES: tuple[Callable[[Server], Iterator[Advice]], ...] = (
-    *(_attention, _decode_interval, _caches, _dp_encoder),
+    *(_attention, _decode_interval, _caches, _dp_encoder, _prefill_graph),
     *(_shared_memory, _vit_graph, _token_space, _fixes),
 )
 
@@ -199,6 +220,16 @@ def _say_what_it_gets(model: Model, setting: str) -> None:
         if row.state == "skipped" or (row.name in foreign and not row.reason.startswith(ELSEWHERE)):
             lines.append(f"It does not get {row.name}: {row.reason}.")
     print(*(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines), sep="\n")
+
+
+def _lacks_a_prefill_graph(flags: Sequence[str], model: Model) -> bool:
+    from sglang.srt import runtime_context
+
+    tower = tower_of(model)
+    has_decided = any(flag.startswith(_DECIDE_THE_PREFILL_GRAPH) for flag in flags)
+    if tower is None or tower.name == "qwen3_vl" or has_decided or runtime_context.get_parallel().pp_size > 1:
+        return False
+    return runtime_context.get_exec().graph.cuda_graph_config.prefill.backend == "disabled"
 
 
 def _describe(arguments: Any, flags: Sequence[str], model: Model, setting: str) -> Server:
@@ -222,6 +253,7 @@ def _describe(arguments: Any, flags: Sequence[str], model: Model, setting: str) 
         tower_ranks=parallel.attn_tp_size,
         has_dp_encoder=media.mm_enable_dp_encoder,
         has_vit_graph=envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get(),
+        lacks_a_prefill_graph=is_nvidia and _lacks_a_prefill_graph(flags, model),
         has_token_space_processor=getattr(media, "enable_token_space_processor", False),  # from 1.0 on
         shm_bytes=shutil.disk_usage(SHM).total,
         fixes_off=tuple(patch.name for patch in PATCHES if patch.name in gained),

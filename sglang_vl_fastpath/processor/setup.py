@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from sglang_vl_fastpath.common.media import KINDS, Kind
+from sglang_vl_fastpath.ops import resize
 from sglang_vl_fastpath.ops.pixels import CPU_KERNEL
 from sglang_vl_fastpath.processor.context import IdentityScheme, Placement, ProcessorState, RequestContext
 from sglang_vl_fastpath.processor.hooks import upstream
@@ -25,11 +26,12 @@ def build_state(sglang_processor: upstream.Processor, switches: Switches) -> Pro
     """Returns the state without a cache, and builds the kernels, so that no request waits for that."""
     family = family_for(sglang_processor.hf_config, sglang_processor._processor)
     placement = _placement(sglang_processor, has_videos=False)
-    # numba stays in memory once it is loaded, so only the variant that will run is built, and only if one
-    # will.
+    # numba stays in memory once it is loaded, so a kernel is built only if it will run.
     if "pixels" in switches and any(map(placement.resizes_on_cpu, KINDS)):
         value_bytes = 1 if "byte_pixels" in switches else (placement.dtype or torch.float32).itemsize
         CPU_KERNEL.build(value_bytes, family.hf_processor.image_processor.patch_size)
+    if "video_stream" in switches and placement.resizes_on_cpu("video"):
+        resize.build()
     png.try_decoder(switches)
 
     executor = sglang_processor.mm_processor_executor

@@ -41,6 +41,24 @@ def _wait_for_word(device, address, value, transport):
     assert ctypes.c_int32.from_address(address).value >= value, "a real stream would wait for good"
 
 
+def _decode_packets_on_the_cpu(module):
+    make_decoder = module.VideoStream.make_decoder
+    module.VideoStream.make_decoder = lambda self, device, **options: make_decoder(self, "cpu", **options)
+
+    class ColorConverter(module.ColorConverter):
+        def __init__(self, device):
+            super().__init__("cpu")
+            self.target = device
+
+        def convert(self, frame):
+            pixels = super().convert(frame).data
+            if self.target != "cpu" and not os.environ.get(NO_NVCUVID):  # as in `VideoDecoder` below
+                pixels = pixels ^ 2
+            return SimpleNamespace(data=pixels.to(self.target))
+
+    module.ColorConverter = ColorConverter
+
+
 def install():
     torch.UntypedStorage._share_cuda_ = lambda storage: (0, storage.data_ptr())
 
@@ -64,6 +82,8 @@ def install():
                 return SimpleNamespace(data=frames.to(self.target))
 
         module.VideoDecoder = VideoDecoder
+        if hasattr(module, "Demuxer"):
+            _decode_packets_on_the_cpu(module)
         if decode := getattr(module, "decode_jpeg", None):
             module.decode_jpeg = lambda data, device="cpu", **options: decode(data, **options).to(device)
 

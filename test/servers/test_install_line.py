@@ -62,5 +62,5 @@ class TestInstallLine(unittest.TestCase):
         self.assertLessEqual(before, after)
         self.assertEqual(
             {line.partition("=")[0] for line in after - before},
-            {"sglang-vl-fastpath", "wrapt", "cachetools", "imagecodecs"},
+            {"sglang-vl-fastpath", "wrapt", "cachetools", "imagecodecs", "av"},
         )

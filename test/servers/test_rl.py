@@ -1,9 +1,7 @@
 """An RL worker's ways: the manual's example, and new weights in the middle of a video."""
 
-import functools
 import json
 import re
-import shutil
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +9,12 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import FAMILIES
 from sglang_vl_fastpath.testing.samples import mp4_clip, picture
 from support import run_python
-from support.servers import QUICK_BOOT, ServerTestCase, ask, requests_for, server_for
+from support.servers import QUICK_BOOT, ServerTestCase, ask, requests_for, server_for, with_a_silent_tower
 
 FAMILY = "qwen2_5_vl"
 PAGE = Path(__file__).parents[2] / "docs/rl.md"
@@ -51,16 +48,6 @@ mm_utils.get_embedding_and_mask = watched
 """
 
 
-@functools.cache
-def with_a_silent_tower():
-    """A checkpoint whose tower gives only zeros."""
-    folder = Path(shutil.copytree(parts.checkpoint(FAMILY), parts.scratch() / "silent"))
-    weights = load_file(folder / "model.safetensors")
-    weights = {name: value * ("merger" not in name) for name, value in weights.items()}
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
-
-
 class TestRl(ServerTestCase):
     @pytest.mark.rare
     def test_the_manuals_example(self):
@@ -68,7 +55,9 @@ class TestRl(ServerTestCase):
         script.write_text(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1] + DRIVER)
         (sideways := Image.Exif())[274] = 6
         picture(400, 200).save(image, exif=sideways)
-        done = run_python(script, parts.checkpoint(FAMILY), with_a_silent_tower(), image, env=QUICK_BOOT)
+        done = run_python(
+            script, parts.checkpoint(FAMILY), with_a_silent_tower(FAMILY), image, env=QUICK_BOOT
+        )
         self.assertIn("RESULT", done.stdout, done.stderr[-3000:])
         (before, after), used = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
         self.assertEqual((len(before), len(after)), (4, 4))
@@ -98,7 +87,7 @@ class TestRl(ServerTestCase):
             while len(rows()) == start and not reply.done():
                 time.sleep(0.05)
             server.post("/pause_generation", {"mode": "in_place"}).raise_for_status()
-            update = {"model_path": str(with_a_silent_tower()), "flush_cache": False}
+            update = {"model_path": str(with_a_silent_tower(FAMILY)), "flush_cache": False}
             server.post("/update_weights_from_disk", update).raise_for_status()
             paused_at = len(rows())
             slow.unlink()
@@ -121,6 +110,6 @@ class TestRl(ServerTestCase):
 
         with server:
             self.assertEqual([rows(start) for start in "abc"], [{True}] * 3)
-            update = {"model_path": str(with_a_silent_tower()), "flush_cache": False}
+            update = {"model_path": str(with_a_silent_tower(FAMILY)), "flush_cache": False}
             server.post("/update_weights_from_disk", update).raise_for_status()
             self.assertEqual((rows("d"), server.fixes()["fresh_embeddings"]), ({False}, 1))

@@ -1,8 +1,11 @@
 import contextlib
 import functools
 import importlib.metadata
+import shutil
 import sys
 from pathlib import Path
+
+from safetensors.torch import load_file, save_file
 
 from sglang_vl_fastpath.testing import answers, parts
 from sglang_vl_fastpath.testing.families import family_named
@@ -41,6 +44,16 @@ def requests_for(family):
         "video": make([], [clip]),
         "both": make(images[1:2], [clip]),
     }
+
+
+@functools.cache
+def with_a_silent_tower(family):
+    """A checkpoint whose tower gives only zeros."""
+    folder = Path(shutil.copytree(parts.checkpoint(family), parts.scratch() / f"silent-{family}"))
+    weights = load_file(folder / "model.safetensors")
+    weights = {name: value * ("merger" not in name) for name, value in weights.items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
 
 
 def ask(server, body):

@@ -46,3 +46,12 @@ def counting_work():
                 lambda _, text, **kwargs: len("".join(text)),
             )
         yield counts
+
+
+@contextlib.contextmanager
+def counting_decodes():
+    """Yields a spy on the decoding of images and of listed frames."""
+    from sglang_vl_fastpath.processor.image import decode
+
+    with mock.patch.object(decode, "decode_image", wraps=decode.decode_image) as spy:
+        yield spy

@@ -16,6 +16,7 @@ from support.cards import pretending
 
 FA3, INTERVAL, DP = "--mm-attention-backend fa3", "--prefill-decode-interval 0", "--mm-enable-dp-encoder"
 FIXES, NO_GRAPH = "Add +fixes to SGLANG_VL_FASTPATH", "SGLANG_VIT_ENABLE_CUDA_GRAPH=0"
+GRAPH = "--cuda-graph-backend-prefill breakable"
 # Several runs in one process, since importing SGLang takes long.
 SEVERAL = """
 import json, os, sys
@@ -38,7 +39,7 @@ CASES = {
             {"SGLANG_VLM_CACHE_SIZE_MB": "9"},
             [],
         ),
-        ("glm4v", "on", "--tp-size 2 --attn-dp-size 2", {}, []),
+        ("glm4v", "on", "--tp-size 2 --attn-dp-size 2", {}, [GRAPH]),
         ("qwen3_vl_moe", "on", INTERVAL, {}, []),
         (
             "qwen3_vl",
@@ -54,11 +55,11 @@ CASES = {
             {"SGLANG_VLM_CACHE_SIZE_MB": "100"},
             ["--mm-feature-transport cuda_ipc"],
         ),
-        ("qwen2_5_vl", "on", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, NO_GRAPH]),
-        ("glm4v", "on,strict", "", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [NO_GRAPH]),
-        ("glm4v", "on,-deep_grey", f"--tp-size 2 {DP}", {}, []),
-        ("glm4v", "off", "", {}, []),
-        ("qwen2_vl", "on", "--tp-size 2", {}, []),
+        ("qwen2_5_vl", "on", "--tp-size 2", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [DP, GRAPH, NO_GRAPH]),
+        ("glm4v", "on,strict", "", {"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1"}, [GRAPH, NO_GRAPH]),
+        ("glm4v", "on,-deep_grey", f"--tp-size 2 {DP} {GRAPH}", {}, []),
+        ("glm4v", "off", "--disable-prefill-cuda-graph", {}, []),
+        ("qwen2_vl", "on", "--tp-size 2", {}, [GRAPH]),
         (
             "qwen3_vl",
             "on",

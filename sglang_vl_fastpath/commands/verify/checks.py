@@ -22,7 +22,7 @@ from sglang_vl_fastpath.testing import parts, path, prompts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical, distance
 from sglang_vl_fastpath.testing.environment import has_gpu
 from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS, family_named
-from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
+from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, mp4_clip, picture
 
 _SLICES_BOUND = 0.02  # of rounding in bfloat16. A frame that saw another would be far past it
 
@@ -82,6 +82,8 @@ def _clip(format: str) -> bytes:
     """A GPU decodes H.264 itself, and leaves GIF to the CPU."""
     if format == "GIF":
         return gif_clip(200, 120, 11)
+    if format == "B-frames":
+        return mp4_clip(128, 96, 60)
     return resources.files(__package__).joinpath("clip.mp4").read_bytes()  # writing one would need PyAV
 
 
@@ -244,6 +246,9 @@ _GENERAL: dict[str, tuple[str, Callable[[Patched], None]]] = {
     "a disconnect from qwen3_vl": ("qwen_media", partial(disconnect, "qwen3_vl")),
     "a disconnect from glm4v": ("glm_media", partial(disconnect, "glm4v")),
     "a chat's prefix": ("chat_prefix", scheduler_checks.chat_prefix),
+    "a growing list of frames": ("frame_steps", scheduler_checks.growing_list),
+    "an early prefill": ("early_prefill", scheduler_checks.early_prefill),
+    "skipped frames": ("skip_frames", partial(media, "qwen2_vl", video="B-frames")),
     "kept embeddings": ("embedding_cache", scheduler_checks.kept_embeddings),
     "a mixed batch": ("mixed_batches", scheduler_checks.mixed_batches),
     "decode positions": ("decode_mrope", decode_positions),

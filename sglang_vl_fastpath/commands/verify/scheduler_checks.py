@@ -11,10 +11,12 @@ import torch
 from sglang_vl_fastpath.commands.verify.patched import Patched, is_applied
 from sglang_vl_fastpath.scheduler.embedding import cache as embedding_cache
 from sglang_vl_fastpath.testing import parts, path
-from sglang_vl_fastpath.testing.compare import assert_identical
+from sglang_vl_fastpath.testing.compare import assert_identical, distance
+from sglang_vl_fastpath.testing.local_scheduler import LocalScheduler
 from sglang_vl_fastpath.testing.samples import encode_image, gif_clip, picture
 
 _FAMILY = "qwen2_vl"
+_WRONG_ROW = 0.1  # rounding stays below this distance, and another row is at about 1
 
 
 class _Server:
@@ -33,6 +35,10 @@ class _Server:
             [gif_clip(84, 56, 8)] * ("video" in kinds),
         )
         return path.deliver(self.processor, asyncio.run(self.processor.process(text, *media)))
+
+    def prepared_video(self, video: object, salt: str | None = None) -> Any:
+        prompt = self.processor.family.prompt(videos=1)
+        return asyncio.run(self.processor.process(prompt, videos=[video], cache_salt=salt))
 
     def embed(self, *requests: tuple[list[int], Any]) -> torch.Tensor:
         return path.embed(self.model, *((ids, inputs, 0, len(ids)) for ids, inputs in requests))
@@ -56,6 +62,34 @@ def chat_prefix(patched: Patched) -> None:
             (first, _), (second, inputs) = server.sent("video"), server.sent("video", "image")
             assert_identical(second[: len(first)], first, "the start of the second turn")
             assert_identical([item.is_image() for item in inputs.mm_items], [False, True], "the items' order")
+
+
+def growing_list(patched: Patched) -> None:
+    with _serving(patched, "chat_prefix") as server:
+        if server and is_applied("frame_steps"):
+            frames = [picture(112, 112, seed) for seed in range(6)]
+            scheduler = LocalScheduler(server.processor, server.model)
+            for count in (4, 6):
+                scheduler.take(server.prepared_video(frames[:count]))
+            tokens_a_step = len(scheduler.ids) - len(scheduler.computed[0])
+            assert_identical(
+                scheduler.computed[1].start >= 2 * tokens_a_step, True, "that old steps were found"
+            )
+
+
+def early_prefill(patched: Patched) -> None:
+    """The server's own part, which sends the early requests, does not run here."""
+    clip = gif_clip(336, 336, 56)
+    with _serving(patched, "chat_prefix") as server:
+        if server and is_applied("early_prefill"):
+            early = LocalScheduler(server.processor, server.model)
+            early.take(server.prepared_video(clip))
+            whole = LocalScheduler(server.processor, server.model)
+            whole.takes_early_requests = False
+            whole.take(server.prepared_video(clip, salt="so that nothing is cached"))
+            assert_identical(sum(map(len, early.computed)), len(whole.ids), "the number of embedded tokens")
+            if max(map(distance, early.rows, whole.rows)) > _WRONG_ROW:
+                raise AssertionError("the embeddings of a video's stretches are not those of the whole")
 
 
 def kept_embeddings(patched: Patched) -> None:

@@ -13,11 +13,15 @@ _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _STORAGE = {torch.float32: _F32, torch.float16: ir.HalfType(), torch.bfloat16: _I16}
 
 
-def compile_serial(signature: Any) -> Any:
-    """Compiles at once. Sums may be reordered so that they vectorise; NaN and infinity keep their meaning."""
+def compile_serial(signature: Any, keeps_rounding: bool = False) -> Any:
+    """Compiles at once. NaN and infinity keep their meaning.
+
+    Without `keeps_rounding`, sums may be reordered and fused so that they vectorise.
+    """
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    return numba.njit(signature, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+    fastmath = False if keeps_rounding else {"reassoc", "contract"}
+    return numba.njit(signature, nogil=True, fastmath=fastmath, error_model="numpy")
 
 
 def pointer_to(element: Any) -> Any:

@@ -53,7 +53,7 @@ class SchedulerLink:
             return "other requests with media are waiting for their first token"
         return None
 
-    def is_long_enough_to_be_cut_off(self, ids: list[int]) -> bool:
+    def would_cut_off(self, ids: list[int]) -> bool:
         return self._manager.allow_auto_truncate and len(ids) >= self._manager.max_req_input_len
 
     def check_length(self, request: upstream.Request, ids: list[int]) -> None:

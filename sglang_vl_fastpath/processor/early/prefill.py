@@ -153,7 +153,7 @@ class EarlyPrefill:
         """Notes the prompt's slots and positions. Returns why they allow no early prefill, or None."""
         ctx = self._ctx
         ids = layout.ids.tolist()
-        if self._link.is_long_enough_to_be_cut_off(ids):
+        if self._link.would_cut_off(ids):
             return "the prompt is too long"
         self._link.check_length(ctx.request, ids)
         for index, spans in layout.spans.items():

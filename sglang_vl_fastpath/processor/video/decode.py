@@ -10,6 +10,7 @@ import torch
 from torchvision.transforms.functional import resize
 
 from sglang_vl_fastpath.common.media import SizeHW
+from sglang_vl_fastpath.ops import resize as resize_op
 from sglang_vl_fastpath.ops.pixels import allocate
 from sglang_vl_fastpath.processor import patchify
 from sglang_vl_fastpath.processor.context import RequestContext
@@ -262,9 +263,9 @@ def _decode_as_a_stream(
     resized = allocate((len(plan.frame_indices), 3, *size_hw), torch.uint8)
     is_ready = np.zeros(len(resized), bool)
     batch_size = 1
-    if plan.pre_resize:  # each call of that resize wakes every OpenMP thread, so more threads get more frames
+    if plan.pre_resize:  # that resize uses every thread, so more threads get more frames
         most_frames = _MOST_PIXELS_A_RESIZE // math.prod(plan.source_hw)
-        batch_size = max(min(torch.get_num_threads() // 2, most_frames), 1)
+        batch_size = max(min(torch.get_num_threads(), most_frames), 1)
 
     for positions in _positions_of(stretches):
         while not is_ready[: positions.stop].all():
@@ -284,7 +285,15 @@ def _pre_resized(frames: list[torch.Tensor], plan: Plan) -> torch.Tensor:
     """Returns the frames as planes, after the plan's `pre_resize`. Without one there is a single frame."""
     if plan.pre_resize is None:
         return frames[0][None].permute(0, 3, 1, 2)
+    size_hw, resize_filter = plan.pre_resize
+    have_its_size = all(frame.shape[:2] == plan.source_hw for frame in frames)
+    if (
+        have_its_size
+        and size_hw != plan.source_hw
+        and resize_op.covers(plan.source_hw, size_hw, resize_filter.value)
+    ):
+        return resize_op.resize_frames(frames, size_hw, resize_filter.value)
     planes = np.empty((len(frames), 3, *plan.source_hw), np.uint8)
     for target, frame in zip(planes, frames):
         copy_frame(target, frame.numpy().transpose(2, 0, 1))
-    return resize(torch.from_numpy(planes), list(plan.pre_resize.size_hw), plan.pre_resize.filter)
+    return resize(torch.from_numpy(planes), list(size_hw), resize_filter)
