@@ -11,6 +11,7 @@ from parameterized import parameterized
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_vl_fastpath.testing import answers
+from sglang_vl_fastpath.testing.server import IMPORT_FIRST
 from support.early import HOLDING, body, flag, long_clip, pages, wait_until
 from support.servers import (
     NO_CACHE,
@@ -224,8 +225,11 @@ class TestOtherServers(EarlyPrefillTestCase):
             self.check_a_held_clip(server, self.family, page=16)
 
     def test_two_tokenizer_workers(self):
-        with self.serve("--tokenizer-worker-num", "2") as server:
-            self.check_a_held_clip(server, self.family)
+        flags = ("--tokenizer-worker-num", "2", "--enable-metrics")
+        with server_for(self.family, "on", *flags, command=IMPORT_FIRST) as server:  # workers are spawned
+            before = prefilled(server)
+            info = server.post("/generate", body(self.family, videos=[long_clip()])).json()["meta_info"]
+            self.assertEqual((prefilled(server) - before, calls(server, "fast")), (info["prompt_tokens"], 1))
 
     def test_two_ranks(self):
         with self.serve("--tp-size", "2") as server:

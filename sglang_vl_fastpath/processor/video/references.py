@@ -45,7 +45,7 @@ class Doubt(Exception):
 class PacketInfo(NamedTuple):
     pts: int
     is_key: bool
-    is_shown: bool  # an edit list may hide it
+    is_recovery_point: bool  # a key frame of H.264 that is no IDR picture, as in an open GOP
     is_needed: bool  # by other frames
 
 
@@ -60,6 +60,7 @@ class _Unit(NamedTuple):
     is_needed: bool
     is_slice: bool = False
     is_intra: bool = False
+    is_recovery_point: bool = False
     temporal_layer: int = 0
 
 
@@ -106,12 +107,14 @@ def _read_packets(opened: "av.container.InputContainer", stream: "av.VideoStream
             continue
         if packet.pts is None or packet.is_corrupt:
             raise Doubt("a packet of the video is damaged, or has no time")
+        if packet.is_discard:  # there, stock's seeking may find another frame than the one it asks for
+            raise Doubt("an edit list hides some of the video's frames")
         units = [read_unit(unit) for unit in _units(memoryview(packet), length_bytes)]
         first_slice = next((unit for unit in units if unit.is_slice), None)
         if first_slice is None or (packet.is_keyframe and not first_slice.is_intra):
             raise Doubt("the video has a packet without a picture, or a key frame that needs other frames")
         is_needed = any(unit.is_needed for unit in units)
-        packets.append(PacketInfo(packet.pts, packet.is_keyframe, not packet.is_discard, is_needed))
+        packets.append(PacketInfo(packet.pts, packet.is_keyframe, first_slice.is_recovery_point, is_needed))
         layers.append(first_slice.temporal_layer)
 
     # In HEVC, a picture that its own temporal layer does not need may be needed by a higher one.
@@ -147,8 +150,9 @@ def _h264_unit(unit: memoryview) -> _Unit:
     if kind in _H264_LAYERED:
         raise Doubt("the video has several layers or views")
     if kind in _H264_SLICES:
-        is_i_slice = any(unit[1] >> 8 - count == bits for bits, count in _H264_INTRA_STARTS)
-        return _Unit(is_needed=nal_ref_idc != 0, is_slice=True, is_intra=kind == _H264_IDR or is_i_slice)
+        is_idr = kind == _H264_IDR
+        is_intra = is_idr or any(unit[1] >> 8 - count == bits for bits, count in _H264_INTRA_STARTS)
+        return _Unit(nal_ref_idc != 0, is_slice=True, is_intra=is_intra, is_recovery_point=not is_idr)
     if kind == _H264_SEI:
         return _Unit(is_needed=_may_have_film_grain(unit[1:]))
     return _Unit(is_needed=kind not in _H264_PADDING)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchcodec.decoders import Packet, RawFrame, VideoPacketDecoder
 
 _PACKETS_A_DECODE = 8  # reading more than so many packets for each decoded frame would cost the gain
+_MOST_DELAYED = 16  # frames that a decoder holds back to reorder them
 _TIME_TOLERANCE = 1e-6  # seconds
 
 
@@ -128,22 +129,21 @@ def _check_worth_reading(index: packets.PacketIndex, frame_indices: Sequence[int
 
 def _check_both_read_alike(index: packets.PacketIndex, track: Track) -> None:
     """Checks that PyAV's packets are torchcodec's. The two may have different versions of FFmpeg."""
-    shown = sorted(info.pts for info in track.packets if info.is_shown)
+    shown = sorted(info.pts for info in track.packets)
     seconds = float(track.time_base)
     are_alike = len(shown) == len(index.scanned) and all(
         abs(pts * seconds - time) < _TIME_TOLERANCE for pts, time in zip(shown, index.scanned)
     )
-    if are_alike and len(shown) < len(track.packets):  # the scan does not count what an edit list hides
-        are_alike = sum(1 for _ in packets.open_demuxer(index.file)) == len(track.packets)
-    if not are_alike or len({info.pts for info in track.packets}) < len(track.packets):
+    if not are_alike or len(set(shown)) < len(shown):
         raise Doubt("the times of the video's frames are unclear")
 
 
 def _runs(track: Track, frame_indices: Sequence[int]) -> list[Run]:
     infos = track.packets
-    by_time = sorted(range(len(infos)), key=lambda number: infos[number].pts)
-    shown = [number for number in by_time if infos[number].is_shown]
-    keys = [number for number in by_time if infos[number].is_key]
+    shown = sorted(range(len(infos)), key=lambda number: infos[number].pts)
+    # FFmpeg loses the last frames if it starts at a recovery point shortly before them.
+    too_late = {number for number in range(len(infos))[-_MOST_DELAYED:] if infos[number].is_recovery_point}
+    keys = [number for number in shown if infos[number].is_key and number not in too_late]
 
     sampled_from: dict[int, list[int]] = defaultdict(list)  # frame indices, by their key frame's packet
     for index in sorted(set(frame_indices)):

@@ -8,7 +8,9 @@ from unittest import mock
 import av
 import numpy as np
 import pytest
+import torch
 from parameterized import parameterized
+from torchcodec.decoders import VideoDecoder
 
 import sglang_vl_fastpath
 from sglang_vl_fastpath.processor.video import references, skipping
@@ -34,13 +36,17 @@ def encode(codec, settings, format="mp4", frames=90, gaps=(1,), first_pts=0, pix
     with av.open(file, "w", format=format) as container:
         stream = container.add_stream(codec, rate=30, options=options if "x26" in codec else {})
         stream.width, stream.height, stream.pix_fmt = width, 84, pixels
-        pts = first_pts
+        pts, packets = first_pts, []
         for index in range(frames):
             frame = av.VideoFrame.from_ndarray(scene[:, 2 * index :][:, :width].copy(), "rgb24")
             frame.pts, frame.time_base = pts, Fraction(1, 30)
             pts += gaps[index % len(gaps)]
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            packets += stream.encode(frame)
+        packets += stream.encode()
+        if any(packet.dts > packet.pts for packet in packets):  # x265 gets this wrong with temporal layers
+            for number, packet in enumerate(packets):
+                packet.dts = first_pts + number - 8
+        container.mux(packets)
     return file.getvalue()
 
 
@@ -61,7 +67,7 @@ def random_clip(rng, codec, format):
         format,
         frames=rng.randint(50, 110),
         gaps=rng.choice([(1,), (1,), (1, 1, 3, 1, 7)]),
-        first_pts=rng.choice([0, -7]) if format == "mp4" else 0,
+        first_pts=rng.choice([0, 0, 0, -7]) if format == "mp4" else 0,
         pixels=rng.choice(["yuv420p", "yuv420p", "yuv420p10le"]),
         width=rng.choice([112, 128]),
     )
@@ -83,8 +89,21 @@ class TestSkipFrames(TestCase):
         rng = random.Random(codec + format)
         clips = [random_clip(rng, codec, format) for _ in range(12)]
         ours, skipped = prepared(SKIPPING, clips)
-        assert_identical(ours, prepared("off", clips)[0])
-        self.assertGreaterEqual(skipped, 8)
+        for own, stock in zip(ours, prepared("off", clips)[0]):
+            if stock is not RuntimeError:  # it can lose the last frame of an open GOP
+                assert_identical(own, stock)
+        self.assertGreaterEqual(skipped, 5)
+
+    def test_an_open_gop_that_starts_just_before_the_end(self):
+        clip = encode("libx264", f"{PYRAMID}:open-gop=1:keyint=25", frames=103)
+        last = VideoDecoder(clip)[:][-1]  # this decodes from the start
+        with serving(FAMILY, SKIPPING, **SMALL) as processor:
+            ours = processor.prepared([], [clip])["items"][0]["feature"]
+            listed = processor.prepared([], [torch.stack([last, last])])["items"][0]["feature"]
+        final_frames = (
+            feature[-len(listed) :].unflatten(1, (3, 2, -1))[:, :, 1] for feature in (ours, listed)
+        )
+        assert_identical(*final_frames)
 
     @parameterized.expand(["libx264", "libx265"])
     def test_mpeg_ts(self, codec):
@@ -104,6 +123,7 @@ class TestSkipFrames(TestCase):
         doubtful = {
             "interlaced": encode("libx264", f"{PYRAMID}:interlaced=1"),
             "needs other frames": intra_refresh_clip(),
+            "edit list": encode("libx264", PYRAMID, first_pts=-7),
             "every frame": encode("libx264", "bframes=0"),
             "H.264 or HEVC": encode("mpeg4", ""),
             "stock's seeking": encode("libx264", PYRAMID, "mpegts"),
