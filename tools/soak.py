@@ -1,8 +1,11 @@
-"""A bounded soak of a patched server on a generated model, with a stock server as the oracle.
+"""A bounded soak of a patched server on a generated model.
 
 Sends mixed requests with ever-new image sizes, repeats, cancellations and broken media. Exits with 1 on a
-hang, on a reply that differs from stock's, if memory or descriptors keep growing, or if the
-media cache exceeds its budget or goes unused.
+hang, on a reply that differs from the oracle's, if memory or descriptors keep growing, or if the media cache
+exceeds its budget or goes unused.
+
+The oracle takes one request at a time, and is flushed before each. It is stock or, since a fix changes
+stock's answers, a server with the same fixes and only the exact patches.
 """
 
 import argparse
@@ -33,7 +36,7 @@ from soaking.traffic import Request, Traffic
 HANG_SECONDS = 180
 GROWTH_LIMIT_MIB = 100
 DESCRIPTOR_LIMIT = 8  # a pool's thread that starts late may open a few
-# Stock differs from itself by rounding when requests are batched differently.
+# A server differs from itself by rounding when requests are batched differently.
 LOGPROB_LIMIT = 0.07
 FLAGS = ["--chunked-prefill-size", "512"]  # so that chunks end inside these small items
 
@@ -95,19 +98,34 @@ async def load(server: Server, requests: list[Request], concurrency: int) -> tup
     return replies, usage
 
 
-def difference(ours: Reply, stock: Reply) -> float:
-    if "cancelled" in (ours.status, stock.status):
+async def one_by_one(server: Server, requests: list[Request]) -> list[Reply]:
+    """Returns each request's reply from a server that has nothing else to do, and nothing in its caches."""
+    replies = []
+    async with aiohttp.ClientSession() as session:
+        for request in requests:
+            if request.hang_up_after:
+                replies.append(Reply("cancelled"))
+                continue
+            server.post("/flush_cache?timeout=60").raise_for_status()
+            replies.append(await send(session, server, request))
+    return replies
+
+
+def difference(ours: Reply, oracle: Reply) -> float:
+    if "cancelled" in (ours.status, oracle.status):
         return 0.0
-    if ours.status != stock.status or ours.status == "hang":
+    if ours.status != oracle.status or ours.status == "hang":
         return float("inf")
     return (
-        answers.largest_difference(ours.logprobs, stock.logprobs) if ours.logprobs and stock.logprobs else 0.0
+        answers.largest_difference(ours.logprobs, oracle.logprobs)
+        if ours.logprobs and oracle.logprobs
+        else 0.0
     )
 
 
-def check_replies(requests: list[Request], ours: list[Reply], stock: list[Reply]) -> list[str]:
+def check_replies(requests: list[Request], ours: list[Reply], oracle: list[Reply]) -> list[str]:
     """Prints the figures, and returns the faults."""
-    differences = list(map(difference, ours, stock))
+    differences = list(map(difference, ours, oracle))
     wrong = [n for n, found in enumerate(differences) if not found <= LOGPROB_LIMIT]
     print("replies:", dict(Counter(reply.status for reply in ours)))
     print(
@@ -115,17 +133,17 @@ def check_replies(requests: list[Request], ours: list[Reply], stock: list[Reply]
     )
     print(f"largest logprob difference: {max(differences):.3g}; hangs and mismatches: {len(wrong)}")
     return [
-        f"{requests[n].kind} {n}: {ours[n].status}, stock {stock[n].status}, off by {differences[n]:.3g}"
+        f"{requests[n].kind} {n}: {ours[n].status}, the oracle {oracle[n].status}, off by {differences[n]:.3g}"
         for n in wrong[:10]
     ]
 
 
-def check_usage(ours: Usage, stock: Usage, cache_mb: int, used: set[str], expects_cache: bool) -> list[str]:
+def check_usage(ours: Usage, cache_mb: int, used: set[str], expects_cache: bool) -> list[str]:
     """Prints the figures, and returns the faults."""
     print("patches used:", ", ".join(sorted(used)))
-    print(f"memory growth in the last half: {ours.memory_growth:+.0f} MiB (stock {stock.memory_growth:+.0f})")
-    print(f"descriptors at rest, halfway and at the end: {ours.descriptors} (stock {stock.descriptors})")
-    print(f"segments left in flight: {ours.stranded_segments} (stock {stock.stranded_segments})")
+    print(f"memory growth in the last half: {ours.memory_growth:+.0f} MiB")
+    print(f"descriptors at rest, halfway and at the end: {ours.descriptors}")
+    print(f"segments left in flight: {ours.stranded_segments}")
     print(f"kept at most: {ours.most_kept / 2**20:.1f} of {cache_mb} MiB; files evicted: {ours.evictions}")
     faults = {
         "no patch was used": not used,
@@ -142,10 +160,17 @@ def selects_cache(setting: str) -> bool:
     return "media_cache" in {patch.name for patch in PATCHES} - switched_off(setting, PATCHES).keys()
 
 
+def oracle_for(setting: str) -> str:
+    """Returns the setting of the server whose answers are right for `setting`."""
+    off = switched_off(setting, PATCHES)
+    fixes = [patch.name for patch in PATCHES if patch.kind == "fix" and patch.name not in off]
+    return ",+".join(["exact", *fixes]) if fixes else "off"
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", choices=FAMILIES, default="qwen3_vl")
-    parser.add_argument("--setting", default="on,-fixes", help="with a fix, answers differ from stock's")
+    parser.add_argument("--setting", default="on", help="without the fixes, the oracle is stock")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
@@ -162,28 +187,29 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def soak(args: argparse.Namespace) -> list[str]:
+    oracle_setting = oracle_for(args.setting)
     has_cache = selects_cache(args.setting) and args.cache_mb > 0
     env = generated_model_env(args.family) | {"SGLANG_VL_FASTPATH_CACHE_MB": str(args.cache_mb)}
     with contextlib.ExitStack() as stack:
         servers = [
             Server(checkpoint(args.family), setting, [*generated_model_flags(), *FLAGS], env=env)
-            for setting in (args.setting, "off")
+            for setting in (args.setting, oracle_setting)
         ]
         for server in servers:
             stack.callback(server.stop)
             server.start()
-        traffic = Traffic(FAMILIES[args.family], args.seed)
+        traffic = Traffic(FAMILIES[args.family], args.seed, with_lists="frame_lists" in oracle_setting)
         requests = [traffic.next() for _ in range(args.requests)]
-        patched, stock = (server.wait() for server in servers)
+        patched, oracle = (server.wait() for server in servers)
         ours, usage = asyncio.run(load(patched, requests, args.concurrency))
         with contextlib.suppress(OSError):  # a hung server is reported below
-            patched.post("/flush_cache", timeout=30)  # so that stock has all of /dev/shm too
-        theirs, stock_usage = asyncio.run(load(stock, requests, args.concurrency))
+            patched.post("/flush_cache", timeout=30)  # so that the oracle has all of /dev/shm too
+        theirs = asyncio.run(one_by_one(oracle, requests))
         used = set().union(*patched.patches("using").values())
     print(f"/dev/shm: {shutil.disk_usage(resources.SHM).total / 2**20:,.0f} MiB")
     expects_cache = has_cache and any(request.repeats for request in requests)
     faults = check_replies(requests, ours, theirs)
-    return faults + check_usage(usage, stock_usage, args.cache_mb, used, expects_cache)
+    return faults + check_usage(usage, args.cache_mb, used, expects_cache)
 
 
 def main() -> int:

@@ -78,14 +78,16 @@ class TestVerdict(unittest.TestCase):
         ]
     )
     def test_it_notices_trouble(self, words, ours, used):
-        [fault] = soak.check_usage(ours, usage(), 32, used, expects_cache=True)
+        [fault] = soak.check_usage(ours, 32, used, expects_cache=True)
         self.assertIn(words, fault)
 
     def test_a_healthy_server_passes_with_and_without_the_cache(self):
-        self.assertEqual(soak.check_usage(usage(), usage(), 32, {"media_cache"}, expects_cache=True), [])
-        self.assertEqual(
-            soak.check_usage(usage(most_kept=0), usage(), 32, {"triton"}, expects_cache=False), []
-        )
+        self.assertEqual(soak.check_usage(usage(), 32, {"media_cache"}, expects_cache=True), [])
+        self.assertEqual(soak.check_usage(usage(most_kept=0), 32, {"triton"}, expects_cache=False), [])
+
+    def test_the_oracle_has_the_same_fixes(self):
+        self.assertEqual(soak.oracle_for("on,-fixes"), "off")
+        self.assertEqual(soak.oracle_for("on,-fixes,+deep_grey"), "exact,+deep_grey")
 
     def test_it_counts_the_files_of_all_workers_of_one_server(self):
         shm, seen = Path(self.enterContext(tempfile.TemporaryDirectory())), Usage()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.families import Family
-from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
+from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 
 KINDS = {
     "image": 28,
@@ -22,7 +22,7 @@ _RECENT = 12  # about as many items as a small cache still holds
 
 
 class Item(NamedTuple):
-    data: bytes
+    data: bytes | tuple[bytes, ...]  # a file, or a video's frames
     is_video: bool
 
 
@@ -36,7 +36,9 @@ class Request(NamedTuple):
 class Traffic:
     """The same seed gives the same requests."""
 
-    def __init__(self, family: Family, seed: int) -> None:
+    def __init__(self, family: Family, seed: int, with_lists: bool = False) -> None:
+        self._with_lists = with_lists  # which stock does not serve
+        self._camera = [encode_image(picture(160, 120, number)) for number in range(24)]
         self._family = family
         self._rng = random.Random(seed)
         self._seen: list[Item] = []
@@ -59,7 +61,7 @@ class Traffic:
         if kind == "remix":
             return self._remix()
         if kind == "broken":
-            whole = rng.choice([self._image, self._video])()
+            whole = rng.choice([self._image, self._clip])()
             return [whole._replace(data=whole.data[: rng.randrange(len(whole.data) // 2)])]
         images = {"image": 1, "images": rng.randint(2, 7), "both": 1}.get(kind, 0)
         return [self._image() for _ in range(images)] + ([self._video()] if kind in ("video", "both") else [])
@@ -78,15 +80,30 @@ class Traffic:
         return Item(encode_image(image, rng.choice(["JPEG", "JPEG", "PNG"])), False)
 
     def _video(self) -> Item:
+        """Returns a clip, or frames of one camera, so that lists overlap."""
+        rng = self._rng
+        if self._with_lists and rng.random() < 0.3:
+            start = rng.randrange(16)
+            return Item(tuple(self._camera[start : start + rng.randint(2, 8)]), True)
+        return self._clip()
+
+    def _clip(self) -> Item:
         rng = self._rng
         size = 2 * rng.randint(32, 160), 2 * rng.randint(32, 120)
         return Item(mp4_clip(*size, rng.randint(4, 24), fps=4, seed=rng.getrandbits(32)), True)
 
     def _body(self, items: list[Item]) -> dict[str, Any]:
         family = self._family
-        images = [item.data for item in items if not item.is_video]
-        videos = [item.data for item in items if item.is_video]
+        images = [_urls(item) for item in items if not item.is_video]
+        videos = [_urls(item) for item in items if item.is_video]
         marks = "".join(family.video_mark if item.is_video else family.image_mark for item in items)
         # An opening of its own keeps the prefix cache from hiding a wrong feature.
         opening = self._rng.choice(["Look", self._rng.getrandbits(32)])
-        return answers.request(family, images, videos) | {"text": f"{opening}: {marks} What is this?"}
+        media = {"image_data": images or None, "video_data": videos or None}
+        return answers.request(family) | media | {"text": f"{opening}: {marks} What is this?"}
+
+
+def _urls(item: Item) -> str | list[str]:
+    if isinstance(item.data, tuple):
+        return list(map(data_url, item.data))
+    return data_url(item.data, "video/mp4" if item.is_video else "image/jpeg")
