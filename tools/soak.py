@@ -133,7 +133,7 @@ def check_replies(requests: list[Request], ours: list[Reply], oracle: list[Reply
     )
     print(f"largest logprob difference: {max(differences):.3g}; hangs and mismatches: {len(wrong)}")
     return [
-        f"{requests[n].kind} {n}: {ours[n].status}, the oracle {oracle[n].status}, off by {differences[n]:.3g}"
+        f"{requests[n].kind} {n}: {ours[n].status} against {oracle[n].status}, off by {differences[n]:.3g}"
         for n in wrong[:10]
     ]
 

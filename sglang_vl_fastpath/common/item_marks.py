@@ -22,7 +22,7 @@ class EarlyPrefillTerms(NamedTuple):
 
     why_not: str | None
     page_size: int = 1
-    decodes_between_prefills: bool = False  # as under --prefill-decode-interval
+    most_requests: int = 1  # with more on the server, an early request would have to wait
 
 
 def table_of(item: upstream.Item) -> bytes | None:

@@ -20,18 +20,18 @@ def compute_cu_seqlens_from_grid_numpy(grid_thw: Any) -> torch.Tensor:
 
 def frame_boundaries(grid_thw: Any) -> np.ndarray:
     grid = _as_rows(grid_thw)
-    if grid.dtype != np.int64 or not len(grid):
-        grid = _checked_exactly(grid)
-    else:
+    bound = _INT64_LIMIT  # on the total
+    if grid.dtype == np.int64 and len(grid):
         # Seen as unsigned, a negative entry is huge, so one reduction covers both checks.
         flat = grid.view(np.uint64).ravel()
-        largest = flat.item(flat.argmax())
-        if largest**3 * len(grid) >= _INT64_LIMIT:
-            grid = _checked_exactly(grid)
+        bound = flat.item(flat.argmax()) ** 3 * len(grid)
+    if bound >= _INT64_LIMIT:
+        grid = _checked_exactly(grid)
 
-    frames = grid[:, 0]
+    frames = grid[:, 0].copy()  # NumPy's `repeat` and `dot` are faster on a contiguous array
     sizes = grid[:, 1] * grid[:, 2]
-    _check_total(int(frames.dot(sizes)))
+    if bound > _INT32_MAX:
+        _check_total(int(frames.dot(sizes)))
     lengths = sizes.astype(np.int32).repeat(frames)
     boundaries = np.empty(len(lengths) + 1, np.int32)
     boundaries[0] = 0

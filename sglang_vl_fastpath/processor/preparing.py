@@ -35,7 +35,7 @@ async def prepare_items(
         made = await asyncio.gather(*(_prepare_video(ctx, item, early) for item in all_videos))
     prepared = made[: len(videos)]
     for video, (_, own_steps) in zip(made[len(videos) :], merged):
-        prepared += steps.split(video, own_steps)
+        prepared += await asyncio.to_thread(steps.split, video, own_steps)
 
     if images:  # they are resized where stock does that, since on our own thread they would wait for a video
         prepared += await ctx.workers.run_as_stock(partial(patchify.patchify_images, ctx, images))

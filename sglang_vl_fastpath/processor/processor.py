@@ -170,7 +170,7 @@ async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock, reason: s
         check_output(ctx, output)
         _refuse_what_sglang_ignores(ctx, reason)
     except BaseException:
-        items.discard(ctx, output)
+        items.discard(ctx.sglang_processor, output)
         raise
     details.explain_absence(ctx.request, f"SGLang's own processor has served it: {reason}")
     return output

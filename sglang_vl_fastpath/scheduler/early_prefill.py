@@ -16,8 +16,9 @@ from sglang_vl_fastpath.scheduler.embedding import frame_slices, ranks
 def terms(patch: AppliedPatch | None, scheduler: upstream.Prefilling) -> EarlyPrefillTerms:
     if patch is None:
         return EarlyPrefillTerms("a scheduler lacks it. See that one's log for the reason")
-    decodes_between_prefills = scheduler.prefill_decode_interval > 0
-    return EarlyPrefillTerms(_why_not(patch, scheduler), scheduler.page_size, decodes_between_prefills)
+    # With that interval, each further prefill would wait for the running requests' decode steps.
+    most_requests = 1 if scheduler.prefill_decode_interval else scheduler.max_running_requests
+    return EarlyPrefillTerms(_why_not(patch, scheduler), scheduler.page_size, most_requests)
 
 
 def _why_not(patch: AppliedPatch, scheduler: upstream.Prefilling) -> str | None:
@@ -35,6 +36,8 @@ def _why_not(patch: AppliedPatch, scheduler: upstream.Prefilling) -> str | None:
         return "the server is data-parallel or pipeline-parallel"
     if not scheduler.spec_algorithm.is_none():
         return "the server decodes speculatively"
+    if scheduler.input_blocker is not None:  # it would hold an early request until the real one is ready
+        return "SGLANG_ENABLE_COLOCATED_BATCH_GEN is set"
     # Only `frame_slices` can go on in the middle of a video, and never caches its start as the whole.
     once_patch = patch.sibling("encode_once")
     slices_patch = patch.sibling("frame_slices")

@@ -118,6 +118,8 @@ class Prefilling(Protocol):
     enable_hicache_storage: bool
     page_size: int
     prefill_decode_interval: int
+    max_running_requests: int
+    input_blocker: object
 
     def _add_request_to_queue(self, req: CountedRequest, *args: object) -> None: ...
 

@@ -49,5 +49,8 @@ class LocalScheduler:
     def check_length(self, request: object, ids: list[int]) -> None:
         """Takes a prompt of any length."""
 
+    def are_others_waiting(self, request: object) -> bool:
+        return False
+
     def has_room_for(self, request: object) -> bool:
         return self.takes_early_requests

@@ -15,6 +15,7 @@ from sglang_vl_fastpath.testing.server import IMPORT_FIRST
 from support.early import HOLDING, body, flag, long_clip, pages, wait_until
 from support.servers import (
     NO_CACHE,
+    OVERLAP,
     ServerTestCase,
     ask,
     flush,
@@ -33,6 +34,16 @@ def note(module, args):
 
 import torch
 torch.nn.modules.module.register_module_forward_pre_hook(note)
+"""
+ABORT_BEFORE_SENDING = """
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+async def aborting(self, tokenized, send=TokenizerManager._send_one_request):
+    if "early" in tokenized.rid:
+        self.abort_request(abort_all=True)
+    return await send(self, tokenized)
+
+TokenizerManager._send_one_request = aborting
 """
 
 
@@ -219,6 +230,25 @@ class TestOtherServers(EarlyPrefillTestCase):
     def test_family(self, family):
         with self.serve(family=family) as server:
             self.check_a_held_clip(server, family)
+
+    def test_the_overlap_scheduler_with_a_least_number_of_tokens(self):
+        flags = ("--preferred-sampling-params", '{"min_new_tokens": 1}')
+        with self.serve(*flags, prelude=OVERLAP) as server:
+            self.check_a_held_clip(server, self.family)
+
+    def test_a_server_whose_slots_are_taken(self):
+        endless = {"max_new_tokens": 3000, "ignore_eos": True}
+        with self.serve("--max-running-requests", "1") as server:
+            running = {"text": "Hello", "sampling_params": endless, "stream": True}
+            with server._http.post(f"{server.url}/generate", json=running, stream=True) as stream:
+                next(stream.iter_lines())
+                ask(server, body(self.family, videos=[long_clip()]))
+            self.assertEqual((calls(server, "fast"), calls(server, "stock")), (0, 1))
+
+    def test_an_abort_of_all_just_before_an_early_request_is_sent(self):
+        with self.serve(prelude=ABORT_BEFORE_SENDING) as server:
+            reply = server.post("/generate", body(self.family, videos=[long_clip()]), timeout=60)
+            self.assertRegex(reply.text, "(?i)abort")
 
     def test_pages_of_the_kv_cache(self):
         with self.serve("--page-size", "16") as server:

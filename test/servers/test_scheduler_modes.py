@@ -3,13 +3,9 @@
 import pytest
 
 from sglang_vl_fastpath.testing.server import STOCK
-from support.servers import ServerTestCase, ask_all, booted, server_for
+from support.servers import OVERLAP, ServerTestCase, ask_all, booted, server_for
 
 FAMILY = "qwen2_5_vl"
-OVERLAP = """
-import sys
-sys.argv.remove("--disable-overlap-schedule")
-"""
 
 
 class TestModes(ServerTestCase):

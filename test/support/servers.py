@@ -23,6 +23,10 @@ QUICK_BOOT = {"TORCHDYNAMO_DISABLE": "1"}
 SMALL_CHUNKS = ("--chunked-prefill-size", "256")
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 NO_CACHE = TWO_CORES | {"SGLANG_VLM_CACHE_SIZE_MB": "0"}
+OVERLAP = """
+import sys
+sys.argv.remove("--disable-overlap-schedule")
+"""
 LIVE = contextlib.ExitStack()  # the servers that stay up until the run ends
 _live = {}
 SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang_vl_fastpath.common.item_marks import EarlyPrefillTerms
 from sglang_vl_fastpath.processor.hooks import upstream
+from sglang_vl_fastpath.processor.output import items
 
 # A request with one of these fields does not use the prefix cache as a plain one does.
 _OWN_PREFIX_FIELDS = (
@@ -68,9 +69,12 @@ class SchedulerLink:
         """Returns whether an early request would be prefilled at once, and would keep nobody waiting."""
         states = self._manager.rid_to_state
         own = states.get(str(request.rid))
-        if own is None or own.abort_sent or self._manager.is_pause or self._unanswered(request):
+        if own is None or own.abort_sent or self._manager.is_pause or self.are_others_waiting(request):
             return False
-        return len(states) == 1 or not self.terms.decodes_between_prefills
+        return len(states) <= self.terms.most_requests
+
+    def are_others_waiting(self, request: upstream.Request) -> bool:
+        return bool(self._unanswered(request))
 
     async def prefill(self, request: Any, build: Callable[[], upstream.Output]) -> int | None:
         """Prefills the prompt that `build` returns, as a part of `request`.
@@ -81,7 +85,7 @@ class SchedulerLink:
         early = upstream.load(upstream.Generations).GenerateReqInput(
             rid=f"{request.rid}-early-{uuid.uuid4().hex}",  # an abort of the request finds it by this prefix
             input_ids=[0],  # `build` has the real ones
-            sampling_params={"max_new_tokens": 0},
+            sampling_params={"max_new_tokens": 0, "min_new_tokens": 0},
             extra_key=request.extra_key,
             cache_salt=request.cache_salt,
             priority=request.priority,
@@ -92,12 +96,9 @@ class SchedulerLink:
         manager._init_req_state(early)
         state = manager.rid_to_state[early.rid]
         try:
-            output = build()
-            if finalize := getattr(manager.mm_processor, "finalize_cache_identities", None):  # from 1.0 on
-                finalize(output)
-            await manager._send_one_request(
-                manager._create_tokenized_object(early, "", output.input_ids, None, output)
-            )
+            await manager._send_one_request(self._tokenized(early, build()))
+            if not state.dispatched:  # an abort of all requests has come first
+                return None
             while not state.finished:
                 await state.event.wait()
                 state.event.clear()
@@ -108,6 +109,20 @@ class SchedulerLink:
                 manager._dispatch_to_scheduler(upstream.load(upstream.Generations).AbortReq(rid=early.rid))
         meta_info = state.out_list[-1]["meta_info"]
         return None if meta_info["finish_reason"]["type"] == "abort" else meta_info["cached_tokens"]
+
+    def _tokenized(self, early: upstream.Request, output: upstream.Output) -> object:
+        """Returns the request as it is sent.
+
+        From then on SGLang answers for its room in the CUDA IPC pool.
+        """
+        processor = self._manager.mm_processor
+        try:
+            if hasattr(processor, "finalize_cache_identities"):  # from 1.0 on
+                processor.finalize_cache_identities(output)
+            return self._manager._create_tokenized_object(early, "", output.input_ids, None, output)
+        except BaseException:
+            items.discard(processor, output)
+            raise
 
     def _unanswered(self, request: upstream.Request) -> list[upstream.RequestState]:
         """Returns the states of the other requests that have no token yet."""

@@ -20,6 +20,7 @@ from sglang_vl_fastpath.processor.validation.positions import most_positions
 from sglang_vl_fastpath.processor.video import decode, steps
 from sglang_vl_fastpath.telemetry.log import logger
 
+_PATIENCE = 1  # seconds
 _SHORTEST_SPAN = 4  # with a shorter run of pad tokens, SGLang's prefix cache ties a prompt to all its items
 
 
@@ -121,7 +122,7 @@ class EarlyPrefill:
         was_open = self._is_open
         self._close()
         if self._sending:
-            await self._sending
+            await self._wait_for(self._sending)
         if self._first_computed is not None:
             self._ctx.switches.count_fast("early_prefill")
             output.mm_items[0].model_specific_data[PREFILLED] = [self._first_computed, self._length]
@@ -132,6 +133,13 @@ class EarlyPrefill:
         self._close()
         if self._sending:
             self._sending.cancel()
+
+    async def _wait_for(self, sending: asyncio.Task[None]) -> None:
+        """Gives up an early request that is slow while others queue, or the real one would lose its turn."""
+        while not sending.done():
+            await asyncio.wait([sending], timeout=_PATIENCE)
+            if self._link.are_others_waiting(self._ctx.request):
+                sending.cancel()
 
     def _close(self) -> None:
         self._is_open = False

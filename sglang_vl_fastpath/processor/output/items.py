@@ -130,10 +130,10 @@ def mark_for_deferral(ctx: RequestContext, sglang_items: list[upstream.Item]) ->
         mark(sglang_items)
 
 
-def discard(ctx: RequestContext, output: upstream.Output) -> None:
+def discard(sglang_processor: upstream.Processor, output: upstream.Output) -> None:
     """Gives back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
     proxy_class = upstream.load(upstream.CudaIpc).CudaIpcTensorTransportProxy
     for item in output.mm_items:
         for value in (item.feature, item.precomputed_embeddings):
             if isinstance(value, proxy_class):
-                ctx.sglang_processor.cudaipc_mmfeature_pool.cancel_proxy(value)
+                sglang_processor.cudaipc_mmfeature_pool.cancel_proxy(value)

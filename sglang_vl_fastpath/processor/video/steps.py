@@ -79,11 +79,14 @@ def merge(wanted: Sequence[PlannedItem], lists: Sequence[SteppedList]) -> list[t
 
 
 def split(video: PreparedItem, steps: Sequence[PlannedItem]) -> list[PreparedItem]:
-    """Returns the steps of a video that `merge` has formed. Their times stay with the whole list."""
+    """Returns the steps of a video that `merge` has formed. Their times stay with the whole list.
+
+    Each is copied, since a view that is pickled takes the whole video with it.
+    """
     [metadata] = video.contents
     one_step = replace(metadata, grid=(1, *metadata.grid[1:]), timestamps=(), cost=metadata.cost / len(steps))
     return [
-        PreparedItem(feature, (replace(one_step, key=step.key),))
+        PreparedItem(feature.clone() if feature.is_cpu else feature, (replace(one_step, key=step.key),))
         for step, feature in zip(steps, video.feature.chunk(len(steps)), strict=True)
     ]
 

@@ -88,6 +88,11 @@ class TestFrameSteps(TestCase):
 
         assert_identical(results("on"), results("on,-frame_steps"))
 
+    def test_a_step_does_not_take_its_whole_list_along(self):
+        with serving("qwen3_vl", "on,-media_cache", **SMALL) as processor:
+            for item in ask(processor, frames(0, 8)).mm_items:
+                self.assertEqual(item.feature.untyped_storage().nbytes(), item.feature.nbytes)
+
     def test_what_shapes_a_step_is_in_its_key(self):
         with serving("qwen2_5_vl", "on", **SMALL) as processor:
             asked = [{}, {"cache_salt": "other"}]
