@@ -83,11 +83,14 @@ def _compare_booted(
     for name in [args.model_path] if args.model_path else args.family:
         model = args.model_path or str(checkpoint(name))
         env = {} if args.model_path else generated_model_env(name) | room_env
+        own = compared
+        if any(workload.name == "new_video" for workload in chosen) and _is_glm(model):
+            own = list(map(sides.for_glms_new_video, compared))
         comparison = Comparison(
             name,
             model,
             flags,
-            compared,
+            own,
             chosen,
             args.rounds,
             args.concurrency,
@@ -97,6 +100,13 @@ def _compare_booted(
             pins_cores=args.pin_cores,
         )
         comparison.run(results)
+
+
+def _is_glm(model: str) -> bool:
+    from transformers import PretrainedConfig
+
+    config, _ = PretrainedConfig.get_config_dict(model)
+    return str(config.get("model_type")).startswith("glm")
 
 
 def publish(args: argparse.Namespace, results: Results) -> None:

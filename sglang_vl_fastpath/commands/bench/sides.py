@@ -12,6 +12,8 @@ from sglang_vl_fastpath.patcher.settings import switched_off
 
 _GENERATED_CONTEXT = 65536  # also the smallest --max-total-tokens that a generated model gets
 _MOST_FRAMES = 480  # of 720p: SGLang refuses a clip whose sampled frames exceed 1,280 MiB
+_NEW_VIDEO_FRAMES = 60
+_GLMS_FEWEST_PIXELS = 12544
 
 
 class Side(NamedTuple):
@@ -59,6 +61,14 @@ def video_limits(workloads: Sequence[Workload], scale: int) -> list[str]:
     if "new_video" in names:
         limits["max_pixels"] = NEW_VIDEO_PIXELS
     return ["--mm-process-config", json.dumps({"video": limits})] if limits else []
+
+
+def for_glms_new_video(side: Side) -> Side:
+    """Stock's GLM answers 500 to `max_pixels`. Its `size` sets the same limit, for all frames together."""
+    if "glm_server_limits" not in switched_off(side.setting, PATCHES):
+        return side
+    size = {"shortest_edge": _GLMS_FEWEST_PIXELS, "longest_edge": NEW_VIDEO_PIXELS * _NEW_VIDEO_FRAMES}
+    return side._replace(flags=("--mm-process-config", json.dumps({"video": {"size": size}}), *side.flags))
 
 
 def room_for_chats(scale: int, concurrency: int) -> tuple[list[str], dict[str, str]]:
