@@ -19,7 +19,9 @@ MODELS = {"qwen3_vl": "Qwen3-VL", "qwen2_5_vl": "Qwen2.5-VL", "glm4v": "GLM-4.1V
 _BLOCK = re.compile(r"(<!-- tools/figures.py writes (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _VIDEO, _TTFT = "text_beside_video", "TTFT median"
 _PASSES, _WAIT = "tower passes per item", "longest wait for the HTTP process"
-_CHATS, _TOKENS, _PNG = ("mixed_chat", "agent_window"), "prefilled tokens", "screenshots"
+_TOKENS, _PNG = "prefilled tokens", "screenshots"
+# The results of any other workload are in the family's own file.
+_FILES = {"mixed_chat": "chats", "agent_window": "chats", _PNG: "png", "new_video": "new_video"}
 _HEAD = ("Stock, ms", "Ours, ms", "Gain (99% interval)")
 
 
@@ -29,7 +31,7 @@ def _rows(name: str) -> list[Row]:
 
 
 def _row(family: str, case: str, metric: str) -> Row:
-    rows = _rows("chats" if case in _CHATS else "png" if case == _PNG else family)
+    rows = _rows(_FILES.get(case, family))
     return next(row for row in rows if (row.name, row.case, row.metric) == (family, case, metric))
 
 
@@ -53,6 +55,7 @@ def headlines() -> str:
             "tower passes",
         ),
         "TTFT for those agents": ("agent_window", _TTFT),
+        "TTFT for a new 30-second 720p video": ("new_video", _TTFT),
         "TTFT for a new question on a 30-second video": ("same_video", _TTFT),
         "Tower passes for a 60-second 720p video": (_VIDEO, _PASSES),
         "Another client's longest wait beside that video": (_VIDEO, _WAIT),
@@ -82,6 +85,11 @@ def servers() -> str:
     return table_of(["Measure", "Model", *_HEAD], rows)
 
 
+def new_video() -> str:
+    rows = ([model, *_cells(_row(name, "new_video", _TTFT))] for name, model in MODELS.items())
+    return table_of(["TTFT for `new_video`", *_HEAD], rows)
+
+
 def ops() -> str:
     chosen = {
         "get_rope_index": "qwen3_vl, video 64x22x40",
@@ -96,7 +104,9 @@ def ops() -> str:
     return table_of(["Op", "Case", *_HEAD], rows)
 
 
-_TABLES: dict[str, Callable[[], str]] = {table.__name__: table for table in (headlines, servers, ops)}
+_TABLES: dict[str, Callable[[], str]] = {
+    table.__name__: table for table in (headlines, servers, new_video, ops)
+}
 
 
 def page(file: Path) -> str:

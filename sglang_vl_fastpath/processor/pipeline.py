@@ -17,6 +17,7 @@ from sglang_vl_fastpath.processor.cache import keys as cache_keys
 from sglang_vl_fastpath.processor.cache import lifetime
 from sglang_vl_fastpath.processor.cache.cache import CacheSession
 from sglang_vl_fastpath.processor.context import IdentityScheme, RequestContext
+from sglang_vl_fastpath.processor.early import stretches
 from sglang_vl_fastpath.processor.early.prefill import EarlyPrefill
 from sglang_vl_fastpath.processor.image import decode as image_decode
 from sglang_vl_fastpath.processor.image import pages
@@ -188,7 +189,8 @@ async def _probe_and_plan(ctx: RequestContext, key: str, media: LoadedMedia) -> 
     matches_digest = bool(media.digest) and handle.matches_digest
     source_key = None
     may_start_early = "early_prefill" in ctx.switches and ctx.identity_scheme is IdentityScheme.PER_ITEM
-    if may_start_early and matches_digest and video_decode.can_be_cut(ctx, handle, plan):
+    is_long = plan.num_tokens >= stretches.FEWEST_NEW_TOKENS
+    if may_start_early and is_long and matches_digest and video_decode.can_be_cut(ctx, handle, plan):
         source_key = key_of(media.digest, cache_keys.of_frames(ctx, plan), plan.frame_indices)
     return PlannedItem(media, key, plan, handle, matches_digest, cost, source_key)
 

@@ -228,7 +228,7 @@ class TestHttpProcess(TestCase):
             processor_for(family, "on") as processor,
         ):
             path.build_model(processor)
-        self.assertEqual(len({call.args for call in build.call_args_list}), int(family == "glm4v"))
+        self.assertEqual(len({call.args for call in build.call_args_list}), 2 * (family == "glm4v"))
 
     @parameterized.expand(["on", "on,-media_cache", "exact,+video_time"])
     def test_the_same_pixels_with_other_timing_have_another_identity(self, setting):

@@ -151,7 +151,7 @@ class EarlyPrefill:
         list_steps = (item for item in planned if item.plan.whole_hw)
         if not all(decode.can_be_cut(self._ctx, step.handle, step.plan) for step in list_steps):
             return "a list of frames must be prepared as a whole"
-        if sum(item.plan.num_tokens for item in planned) < 2 * stretches.FEWEST_TOKENS:
+        if sum(item.plan.num_tokens for item in planned) < stretches.FEWEST_NEW_TOKENS:
             return "the new media is short"
         if self._layouter.parsed.has_bare_pads:
             return "a pad token lacks its start token"

@@ -9,6 +9,7 @@ from sglang_vl_fastpath.processor.types import PlannedItem
 from sglang_vl_fastpath.processor.workers.pools import usable_cores
 
 FEWEST_TOKENS = 768  # a shorter prefill is mostly overhead
+FEWEST_NEW_TOKENS = 2 * FEWEST_TOKENS  # of media that is worth cutting
 _MOST_STRETCHES = 8  # each early request copies all pixels so far
 
 

@@ -119,7 +119,7 @@ class TestBytePixels(TestCase):
 
     def test_values_that_are_no_table_go_as_they_are(self):
         with serving("qwen2_5_vl", "on") as processor:
-            [item] = sent(processor, [], [torch.rand(4, 3, 56, 56) * 255])
+            item, _ = sent(processor, [], [torch.rand(4, 3, 56, 56) * 255])  # two time steps
             self.assertNotIn(byte_tables.KEY, item.model_specific_data)
             self.assertTrue(item.feature.is_floating_point())
 

@@ -60,7 +60,7 @@ class Gate:
 class TestEventLoop(TestCase):
     def processor(self, family, count=1, memory=SMALL_HOST, **options):
         self.enterContext(parts.setting("on"))
-        self.enterContext(mock.patch("torch.get_num_threads", return_value=2))  # one frame at a time
+        self.enterContext(mock.patch("torch.get_num_threads", return_value=1))  # one frame at a time
         self.enterContext(
             mock.patch.object(video_decode, "peak_bytes", lambda ctx, handle, plan: handle.probe.num_frames)
         )
@@ -140,7 +140,10 @@ class TestEventLoop(TestCase):
         frames, prompt = [encode_image(picture(160, 120))] * LONG, processor.family.prompt(0, 1)
 
         async def scenario():
-            lists = [asyncio.create_task(processor.process(prompt, [], [frames])) for _ in range(4)]
+            lists = [
+                asyncio.create_task(processor.process(prompt, [], [frames], cache_salt=salt))
+                for salt in "abcd"
+            ]
             await gate.until(2)
             await self.video(processor, SHORT)
             self.assertEqual(gate.streams, 2)

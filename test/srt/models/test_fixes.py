@@ -386,7 +386,7 @@ class TestAllFixes(FixTestCase):
         with (
             serving("qwen3_vl", "exact") as processor,
             mock.patch.object(alpha, "on_a_background", side_effect=AssertionError),
-            mock.patch.object(packets, "_open", side_effect=AssertionError),
+            mock.patch.object(packets, "open_demuxer", side_effect=AssertionError),
         ):
             ours = processor.prepared(*request)
             self.assertIn("qwen_video_stream", parts.used())

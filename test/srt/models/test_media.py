@@ -141,17 +141,25 @@ class TestMedia(TestCase):
         if decoders < 16 and family == "glm4v":
             self.assert_all_served(outcomes)
 
+    def test_a_stream_is_resized_by_the_kernel(self):
+        resize_op = video_decode.resize_op
+        with mock.patch.object(resize_op, "resize_frames", wraps=resize_op.resize_frames) as spy:
+            self.compare("qwen3_vl", [([], [mp4_clip(320, 240, 8, fps=2)])])
+        heights = [len(frame) for call in spy.call_args_list for frame in call.args[0]]
+        self.assertEqual(heights.count(240), 8)
+
     @parameterized.expand([("glm4v", 0), ("qwen3_vl", 3 * 3)])
     def test_streaming_does_not_wake_openmp_for_every_frame(self, family, most):
         """Torch shares out an operator on more than 32,768 elements, except for its resize of bytes."""
-        fill, calls = video_decode.decode_item, TorchCalls(larger_than=32768)
+        fill, calls = video_decode.StretchDecoder.decode_next, TorchCalls(larger_than=32768)
 
         def watched(*args, **kwargs):
             with calls:
                 return fill(*args, **kwargs)
 
         with (
-            mock.patch.object(video_decode, "decode_item", watched),
+            mock.patch.object(video_decode.StretchDecoder, "decode_next", watched),
+            mock.patch.object(video_decode.resize_op, "covers", lambda *args: False),  # as on another torch
             mock.patch("torch.get_num_threads", lambda: 48),
         ):
             self.assertEqual(
@@ -159,7 +167,8 @@ class TestMedia(TestCase):
             )
         resizes = [name for name in calls.names if "upsample" in name]
         self.assertTrue(resizes)
-        self.assertLessEqual(len(calls.names) - len(resizes), most, calls.names)
+        others = [name for name in calls.names if "upsample" not in name and "demuxer" not in name]
+        self.assertLessEqual(len(others), most, others)
 
     @parameterized.expand(TOWERS[1:])
     def test_odd_and_broken_media_then_a_good_request(self, family):

@@ -484,12 +484,12 @@ class TestConcurrency(CacheTestCase):
         """Until `go` is set, every video that is being decoded waits."""
         reached, go = threading.Event(), threading.Event()
 
-        def fill(*args, fill=video_decode.decode_item):
+        def fill(*args, fill=video_decode.StretchDecoder.decode_next):
             reached.set()
             go.wait(60)
             return fill(*args)
 
-        with mock.patch.object(video_decode, "decode_item", fill):
+        with mock.patch.object(video_decode.StretchDecoder, "decode_next", fill):
             try:
                 yield reached, go
             finally:

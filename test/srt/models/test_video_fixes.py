@@ -263,7 +263,7 @@ class TestLongFrameLists(FixTestCase):
             return load(image, size)
 
         with serving(family, "on") as processor:
-            expected = processor.prepared([], [[frames[0], frames[-1]]])
+            expected = processor.prepared([], [[frames[0], frames[-1]]], cache_salt="apart")
             with mock.patch.object(JpegImagePlugin.JpegImageFile, "load_read", spy):
                 found = processor.prepared([], [sequence(frames * 20)], video_config={"nframes": 2})
         self.assertEqual(decoded, {frames[0], frames[-1]})
