@@ -86,7 +86,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     )
     one.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name holds this text")
     one.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if torch sees a GPU")
-    one.add_argument("--rounds", type=at_least(2), default=9)
+    one.add_argument("--rounds", type=at_least(2), help="default: 9, and down to 3 for a slow case")
 
     two = commands.add_parser(
         "serve",

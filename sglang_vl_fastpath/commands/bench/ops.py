@@ -44,7 +44,12 @@ OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
 
 @torch.no_grad()
 def run(
-    results: Results, names: Sequence[str], device: torch.device, rounds: int, match: str, file: Path | None
+    results: Results,
+    names: Sequence[str],
+    device: torch.device,
+    rounds: int | None,
+    match: str,
+    file: Path | None,
 ) -> None:
     """Saves to `file` after every case, since a kernel that hangs cannot be interrupted."""
     torch.manual_seed(0)

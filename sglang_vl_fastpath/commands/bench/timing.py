@@ -17,6 +17,9 @@ from sglang_vl_fastpath.testing.parts import setting, used
 OURS = "fastpath"
 FLOOR = "copy"  # moves the same bytes and computes nothing, so its output is not checked
 _SECONDS_A_SAMPLE = 0.05
+# By default a case gets as many rounds as fit into so many seconds, within these bounds.
+_SECONDS_A_CASE = 4
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
 
 
 @dataclass
@@ -42,8 +45,11 @@ class Case:
     with_memory: bool = False
 
 
-def measure(case: Case, rounds: int) -> list[Row]:
-    repeats = _check(case)
+def measure(case: Case, rounds: int | None) -> list[Row]:
+    seconds = _check(case)
+    repeats = {name: max(1, int(_SECONDS_A_SAMPLE / one_call)) for name, one_call in seconds.items()}
+    if rounds is None:
+        rounds = min(max(int(_SECONDS_A_CASE / sum(seconds.values())), _FEWEST_ROUNDS), _MOST_ROUNDS)
     samples: dict[str, list[float]] = {name: [] for name in case.sides}
     rises: dict[str, list[float]] = {name: [] for name in case.sides}
     for index in range(rounds):
@@ -59,9 +65,9 @@ def measure(case: Case, rounds: int) -> list[Row]:
     return rows + [Row(case.name, case.size, "rise in memory", "MiB", rises)] * case.with_memory
 
 
-def _check(case: Case) -> dict[str, int]:
-    """Compare each side's output with the baseline's, and find how many calls make up its sample."""
-    repeats, expected = {}, None
+def _check(case: Case) -> dict[str, float]:
+    """Compares each side's output with the baseline's, and returns the seconds of one call of each."""
+    seconds, expected = {}, None
     for name, side in case.sides.items():
         with setting(side.setting):
             case.reset()
@@ -75,8 +81,8 @@ def _check(case: Case) -> dict[str, int]:
                     case.check(output, expected)
                 except AssertionError as error:
                     raise AssertionError(f"{case.name}, {case.size}: {name} differs: {error}") from error
-            repeats[name] = max(1, int(_SECONDS_A_SAMPLE / _seconds(case, side, 1)))
-    return repeats
+            seconds[name] = _seconds(case, side, 1)
+    return seconds
 
 
 def _seconds(case: Case, side: Side, repeats: int) -> float:

@@ -71,13 +71,15 @@ def read_track(file: VideoFile, stream_index: int) -> Track:
     source = io.BytesIO(file) if isinstance(file, bytes) else file
     try:
         # The format is named, so that FFmpeg follows no playlist.
-        with av.open(source, "r", format=_format_of(file), metadata_errors="ignore") as opened:
+        with av.open(source, "r", format=_format_of(file)) as opened:
             streams = [stream for stream in opened.streams.video if stream.index == stream_index]
             if not streams or streams[0].codec_context is None or not streams[0].time_base:
                 raise Doubt("PyAV does not find the video's track")
             return Track(_read_packets(opened, streams[0]), streams[0].time_base)
-    except (av.FFmpegError, IndexError) as error:
-        raise Doubt("the video's packets cannot be read") from error
+    except Doubt:
+        raise
+    except Exception as error:  # whatever PyAV makes of a file, torchcodec may still decode it
+        raise Doubt(f"the video's packets cannot be read ({type(error).__name__})") from error
 
 
 def _format_of(file: VideoFile) -> str:
@@ -96,7 +98,7 @@ def _read_packets(opened: "av.container.InputContainer", stream: "av.VideoStream
         raise Doubt("the video is not in H.264 or HEVC")
     # In H.264 a frame's two fields may be two packets, of which neither may go without the other.
     if codec.name == "h264" and getattr(codec, "field_order", None) != _PROGRESSIVE:
-        raise Doubt("the video is interlaced")
+        raise Doubt("the video may be interlaced")
     read_unit = _h264_unit if codec.name == "h264" else _hevc_unit
     length_bytes = _length_bytes(codec.name, codec.extradata or b"")
 

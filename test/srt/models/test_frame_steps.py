@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -49,8 +50,15 @@ def scheduler_of(processor):
 
 
 class TestFrameSteps(TestCase):
-    @parameterized.expand(STEPPED)
-    def test_a_growing_list_pays_only_for_its_new_frames(self, family):
+    def test_a_growing_list_pays_only_for_its_new_frames(self):
+        self.check_a_growing_list("qwen2_vl")
+
+    @parameterized.expand(STEPPED[1:])
+    @pytest.mark.rare
+    def test_so_it_does_on_the_other_families(self, family):
+        self.check_a_growing_list(family)
+
+    def check_a_growing_list(self, family):
         with serving(family, "on,-frame_steps", **SMALL) as processor:
             whole, _ = scheduler_of(processor)
             whole.take(ask(processor, frames(0, 80)))

@@ -142,6 +142,12 @@ class TestSkipFrames(TestCase):
         setting = f"{SKIPPING},+frame_order"
         assert_identical(prepared(setting, clips)[0], prepared(f"{setting},-skip_frames", clips)[0])
 
+    def test_a_failure_in_pyav_costs_no_request(self):
+        clips = [encode("libx264", PYRAMID)]
+        with mock.patch.object(av, "open", side_effect=TypeError):
+            ours, skipped = prepared(SKIPPING, clips)
+        assert_identical((ours, skipped), (prepared("off", clips)[0], 0))
+
     def test_film_grain_keeps_its_packet(self):
         timing, grain = b"\1\2ab", b"\x13\1c"
         for messages, is_needed in ((timing, False), (grain, True), (timing + grain, True)):
