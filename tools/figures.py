@@ -93,7 +93,7 @@ def new_video() -> str:
 def ops() -> str:
     chosen = {
         "get_rope_index": "qwen3_vl, video 64x22x40",
-        "compute_cu_seqlens_from_grid_numpy": "512 rows",
+        "compute_cu_seqlens_from_grid_numpy": "8192 rows",
         "add_rms_norm": "8192x1280 bf16",
         "add_layer_norm": "8192x1152 bf16",
         "add_pos_embed": "qwen3_vl, 1080p",

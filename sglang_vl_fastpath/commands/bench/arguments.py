@@ -82,7 +82,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
     one = commands.add_parser("ops", parents=[outputs], help="each op beside stock and its peers")
     one.add_argument(
-        "--only", nargs="+", choices=ops.OPS, default=list(ops.OPS), metavar="OP", help=", ".join(ops.OPS)
+        "--only",
+        nargs="+",
+        choices=ops.OPS,
+        metavar="OP",
+        help=f"{', '.join(ops.OPS)}. On a CPU, these run only if named: {', '.join(ops.SLOW_ON_A_CPU)}",
     )
     one.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name holds this text")
     one.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if torch sees a GPU")
@@ -181,4 +185,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         if args.device == "cuda" and not torch.cuda.is_available():
             parser.error("torch sees no CUDA device")
+        left_out = ops.SLOW_ON_A_CPU if args.device == "cpu" else ()
+        args.only = args.only or [name for name in ops.OPS if name not in left_out]
     return args

@@ -40,6 +40,8 @@ OPS: dict[str, Callable[[torch.device], Iterator[Case]]] = {
         tower_cases.tower_whole,
     )
 }
+# These time whole towers or minutes of video, which on two cores takes longer than all the ops together.
+SLOW_ON_A_CPU = ("short_behind_long", "tower", "tower_whole")
 
 
 @torch.no_grad()
