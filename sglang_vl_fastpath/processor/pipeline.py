@@ -42,8 +42,7 @@ class PreparedMedia(NamedTuple):
 
     requests: list[MediaRequest]  # with one for each page of a TIFF
     metadata: list[ItemMetadata]  # one for each of `requests`
-    # By the indices of the images or videos that each holds. A list of frames may have one for each time
-    # step.
+    # By the indices of the images or videos that they hold. A list of frames has one for each time step.
     items: dict[tuple[int, ...], list[PreparedItem]]
     saved_seconds: Mapping[Kind, float]  # what the cache's hits had cost to prepare
 
@@ -64,7 +63,6 @@ async def prepare(
         loaded = await asyncio.gather(*(ctx.workers.load(load, request) for request in requests))
         if splits_pages:
             loaded = await pages.split(ctx, loaded)
-
         requests = [media.request for media in loaded]
 
         # 2. Name SGLang's items. Each time step of a list of frames is one, so a list is planned first.
