@@ -29,7 +29,7 @@ from sglang_vl_fastpath.processor.inputs.fields import is_empty
 from sglang_vl_fastpath.processor.inputs.requests import media_requests
 from sglang_vl_fastpath.processor.layout import Layout, PromptLayouter
 from sglang_vl_fastpath.processor.models.registry import family_for
-from sglang_vl_fastpath.processor.output import details, items
+from sglang_vl_fastpath.processor.output import details, items, leases
 from sglang_vl_fastpath.processor.prompt import ParsedPrompt
 from sglang_vl_fastpath.processor.switches import Switches
 from sglang_vl_fastpath.processor.types import MediaRequest
@@ -170,7 +170,7 @@ async def _process_in_sglang(ctx: RequestContext, run_stock: RunStock, reason: s
         check_output(ctx, output)
         _refuse_what_sglang_ignores(ctx, reason)
     except BaseException:
-        items.discard(ctx.sglang_processor, output)
+        leases.discard(ctx.sglang_processor, output)
         raise
     details.explain_absence(ctx.request, f"SGLang's own processor has served it: {reason}")
     return output

@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang_vl_fastpath.common.item_marks import EarlyPrefillTerms
 from sglang_vl_fastpath.processor.hooks import upstream
-from sglang_vl_fastpath.processor.output import items
+from sglang_vl_fastpath.processor.output import leases
 
 # A request with one of these fields does not use the prefix cache as a plain one does.
 _OWN_PREFIX_FIELDS = (
@@ -121,7 +121,7 @@ class SchedulerLink:
                 processor.finalize_cache_identities(output)
             return self._manager._create_tokenized_object(early, "", output.input_ids, None, output)
         except BaseException:
-            items.discard(processor, output)
+            leases.discard(processor, output)
             raise
 
     def _unanswered(self, request: upstream.Request) -> list[upstream.RequestState]:

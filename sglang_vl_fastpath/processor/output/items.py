@@ -128,12 +128,3 @@ def mark_for_deferral(ctx: RequestContext, sglang_items: list[upstream.Item]) ->
     mark = getattr(ctx.sglang_processor, "_mark_cuda_ipc_features_for_deferred_reconstruction", None)
     if mark:
         mark(sglang_items)
-
-
-def discard(sglang_processor: upstream.Processor, output: upstream.Output) -> None:
-    """Gives back the room in the CUDA IPC pool that a result holds, since it will never be sent."""
-    proxy_class = upstream.load(upstream.CudaIpc).CudaIpcTensorTransportProxy
-    for item in output.mm_items:
-        for value in (item.feature, item.precomputed_embeddings):
-            if isinstance(value, proxy_class):
-                sglang_processor.cudaipc_mmfeature_pool.cancel_proxy(value)
