@@ -51,7 +51,7 @@ def open_stream(
 ) -> Stream:
     """Returns the plan's frames. With `front_first`, the early ones must not wait for the late ones."""
     indices = plan.frame_indices
-    most = min(MOST_DECODERS if handle.is_on_gpu else usable_cores(), MOST_DECODERS)
+    most = MOST_DECODERS if handle.is_on_gpu else min(usable_cores(), MOST_DECODERS)
     if skipping:
         shares = _deal_out(plan, (run.pts_of for run in skipping.runs), most)
         open_plain = partial(open_decoder, ctx, handle, plan, is_only_decoder=False)

@@ -92,6 +92,7 @@ class TestFrameSteps(TestCase):
         def results(setting):
             with serving(family, setting, **SMALL) as processor:
                 alone = [features(processor.prepared([], [video])) for video in videos * 2]
+                self.assertEqual("frame_steps" in parts.used(), setting == "on")
                 return alone, features(processor.prepared([frame(50)], [frames(0, 8), frames(4, 10)]))
 
         assert_identical(results("on"), results("on,-frame_steps"))
