@@ -11,6 +11,7 @@ TERMS = "fastpath_early_prefill_terms"
 
 # In an item's data
 KEEP = "fastpath_keep"  # its embedding is worth keeping. The value stands for the request's salt
+SALT = "fastpath_salt"  # a digest of the request's salt, if SGLang's request has no field for it
 STEP = "fastpath_step"  # it is one time step of a list of frames: its number, and how many there are
 WHOLE_ROWS = "fastpath_whole_rows"  # it is only the start of a video, whose embedding has so many rows
 EARLY = "fastpath_early"  # it is the first of an early request
@@ -33,6 +34,10 @@ def table_of(item: upstream.Item) -> bytes | None:
 def keeper_of(item: upstream.Item) -> str | None:
     """For whom the item's embedding may be kept, and looked up."""
     return item.model_specific_data.get(KEEP) if item.format.name == "NORMAL" else None
+
+
+def salt_of(item: upstream.Item) -> str | None:
+    return item.model_specific_data.get(SALT) if item.format.name == "NORMAL" else None
 
 
 def is_only_a_start(item: upstream.Item) -> bool:

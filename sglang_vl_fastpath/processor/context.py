@@ -87,7 +87,7 @@ class RequestContext:
     # There it reads and hashes them otherwise, and `--mm-preprocess-cache-size-mb` caches them.
     is_artifact_path: bool = False
     tenant: object = None  # what keeps clients' cached media apart
-    hashes_tenant: bool = False  # whether only the items' hashes can tell the scheduler of a salt
+    hashes_tenant: bool = False  # whether only the items can tell the scheduler of a salt
     _cancelled: threading.Event = field(default_factory=threading.Event)
 
     @property

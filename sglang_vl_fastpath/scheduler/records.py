@@ -192,6 +192,20 @@ _PATCHES = (
         is_internal=True,
     ),
     Patch(
+        "embedding_salts",
+        "exact",
+        ALL_MODELS,
+        why="SGLang's embedding requests have no salt, so tenants would share the text before their media.",
+        retire_when="stock's embedding requests have a `cache_salt`",
+        module=_SCHEDULER,
+        hook=Hook(
+            wraps={f"{_KV_CACHE}:Req.extend_image_inputs": _here("salts:attach_media")},
+            reads=protocols("NamespacedRequest", "Inputs", "Item"),
+        ),
+        needs=_ANY_PROCESSOR,
+        is_internal=True,
+    ),
+    Patch(
         "encode_once",
         "exact",
         _OUR_MODELS,

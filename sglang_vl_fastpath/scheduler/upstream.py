@@ -146,6 +146,13 @@ class LimitedRequest(Protocol):
     def set_finish_with_abort(self, error_msg: str) -> None: ...
 
 
+@defined_in(f"{_SRT}.mem_cache.common:Req")
+class NamespacedRequest(Protocol):
+    extra_key: str | None
+
+    def extend_image_inputs(self, image_inputs: Inputs, *args: object, **kwargs: object) -> object: ...
+
+
 @defined_in(f"{_SRT}.managers.scheduler:Scheduler")
 class Limiting(Protocol):
     model_config: Any

@@ -21,6 +21,7 @@ from support.servers import (
     ask,
     flush,
     passes_during,
+    prefilled,
     server_for,
     with_a_silent_tower,
 )
@@ -46,10 +47,6 @@ async def aborting(self, tokenized, send=TokenizerManager._send_one_request):
 
 TokenizerManager._send_one_request = aborting
 """
-
-
-def prefilled(server):
-    return sum(map(int, re.findall(r"#new-token: (\d+)", server.log())))
 
 
 def counters(server):
@@ -263,6 +260,7 @@ class TestOtherServers(EarlyPrefillTestCase):
     def test_two_tokenizer_workers(self):
         flags = ("--tokenizer-worker-num", "2", "--enable-metrics")
         with server_for(self.family, "on", *flags, command=IMPORT_FIRST) as server:  # workers are spawned
+            server.wait(600, times=2)  # each sends a warm-up image
             before = prefilled(server)
             info = server.post("/generate", body(self.family, videos=[long_clip()])).json()["meta_info"]
             self.assertEqual((prefilled(server) - before, calls(server, "fast")), (info["prompt_tokens"], 1))

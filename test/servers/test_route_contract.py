@@ -14,13 +14,15 @@ from transformers import AutoTokenizer
 
 from sglang_vl_fastpath.processor.routes.table import ROUTES, SAGEMAKER
 from sglang_vl_fastpath.testing import parts
+from sglang_vl_fastpath.testing.families import family_named
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from support import route_bodies
+from support.early import wait_until
 from support.faults import edited_checkpoint
 from support.fixes import is_old_line
 from support.forked import ForkedServer
 from support.route_bodies import BODIES, EMBEDS, FAMILY, GENERATES, RERANKS, part
-from support.servers import QUICK_BOOT, ServerTestCase, passes_during
+from support.servers import QUICK_BOOT, ServerTestCase, passes_during, prefilled
 
 MANUAL = Path(__file__).parents[2] / "docs/routes.md"
 OPTION = {"mm_processor_kwargs": {"max_pixels": 20000}}
@@ -210,6 +212,19 @@ class TestRouteContract(ServerTestCase):
         if not is_old_line():  # where SageMaker's route only chats
             body = {"input": [{"image": new_url("image")}]}
             self.assertEqual(self.outcome("/invocations", body, "image"), "yes")
+
+        with self.subTest("a salt also parts the text before the image"):
+
+            def prefilled_for(salt):
+                body = {"text": "Private words. " * 20 + family_named(FAMILY).prompt(images=1)}
+                before = prefilled(self.server)
+                reply = self.post("/encode", body | {"image_data": url, "cache_salt": salt})
+                wait_until(lambda: prefilled(self.server) > before, self.server)
+                return (prefilled(self.server) - before) / reply["meta_info"]["prompt_tokens"]
+
+            first, again, other = map(prefilled_for, ("c", "c", "d"))
+            self.assertEqual((first, other), (1, 1))
+            self.assertLess(again, 0.1)
 
         with self.subTest("each row has its own options"):
             large = data_url(encode_image(picture(896, 640)))

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -80,6 +81,11 @@ def passes_during(server, action):
     before = server.tower_passes()
     result = action()
     return result, [count - before.get(pid, 0) for pid, count in server.tower_passes().items()]
+
+
+def prefilled(server):
+    """All the tokens that its scheduler has computed for prompts."""
+    return sum(map(int, re.findall(r"#new-token: (\d+)", server.log())))
 
 
 def users_of(server, name):

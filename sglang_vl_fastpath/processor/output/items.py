@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from sglang_vl_fastpath.common.item_marks import KEEP, STEP
+from sglang_vl_fastpath.common.item_marks import KEEP, SALT, STEP
 from sglang_vl_fastpath.common.media import KINDS
 from sglang_vl_fastpath.ops import byte_tables
 from sglang_vl_fastpath.processor.context import RequestContext
@@ -72,6 +72,8 @@ def place_items(ctx: RequestContext, placed: Sequence[tuple[PreparedItem, Spans]
         sglang_item.offsets = spans
         if keeps_embeddings and item.identity and len(item.contents) == 1:  # SGLang must not hash the mark
             sglang_item.model_specific_data[KEEP] = key_of("tenant", ctx.tenant)
+        if ctx.hashes_tenant:
+            sglang_item.model_specific_data[SALT] = key_of("tenant", ctx.tenant)
         sglang_items.append(sglang_item)
     return sglang_items
 
