@@ -21,6 +21,7 @@ class VideoProbe:
     # A `list` of frames is sampled and sized as a file is. `ready` frames go to transformers as they came.
     origin: Literal["file", "list", "ready"] = "file"
     timestamps: tuple[float, ...] | None = None  # of each frame, if the rate varies
+    shown_at: tuple[float, ...] | None = None  # the same, for a model that takes every rate to be steady
     fixes: frozenset[str] = frozenset()  # the fixes that have acted so far
     stored_hw: SizeHW | None = None  # the size at which it is decoded, if its pixels are not square
     flip_axis: int | None = None  # the axis to mirror after decoding, counted from the last

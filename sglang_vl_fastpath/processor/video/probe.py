@@ -152,8 +152,8 @@ def _open_webp(ctx: RequestContext, request: MediaRequest, file: VideoFile) -> V
     probe = VideoProbe(
         count, count / animation.duration, animation.size_hw, fixes=frozenset({"animated_webp"})
     )
-    if _wants_frame_times(ctx):
-        probe = _with_frame_times(probe, animation.timestamps)
+    if "frame_times" in ctx.switches:
+        probe = _with_frame_times(ctx, probe, animation.timestamps)
     return VideoHandle(probe, frames=animation)
 
 
@@ -205,19 +205,17 @@ def _with_true_timing(ctx: RequestContext, handle: VideoHandle, decoder: "VideoD
             fps = round(len(known) / (end - known[0]), 6)
             probe = replace(probe, num_frames=len(known), fps=fps, fixes=frozenset({"trimmed_videos"}))
 
-    if _wants_frame_times(ctx) and probe.fps:
-        probe = _with_frame_times(probe, timestamps or index.known_times())
+    if "frame_times" in ctx.switches and probe.fps:
+        probe = _with_frame_times(ctx, probe, timestamps or index.known_times())
     return replace(handle, probe=probe, packet_index=index)
 
 
-def _wants_frame_times(ctx: RequestContext) -> bool:
-    return "frame_times" in ctx.switches and ctx.family.states_times
-
-
-def _with_frame_times(probe: VideoProbe, shown_at: list[float]) -> VideoProbe:
+def _with_frame_times(ctx: RequestContext, probe: VideoProbe, shown_at: list[float]) -> VideoProbe:
     """Returns the probe with each frame's own time, if the rate varies. Stock divides by the average rate."""
     timestamps = tuple(round(time - shown_at[0], 6) for time in shown_at)
     is_steady = all(abs(time - index / probe.fps) <= _TIME_TOLERANCE for index, time in enumerate(timestamps))
     if is_steady or len(timestamps) != probe.num_frames:
         return probe
+    if not ctx.family.states_times:  # then only a range and the media details follow them
+        return replace(probe, shown_at=timestamps)
     return replace(probe, timestamps=timestamps, fixes=probe.fixes | {"frame_times"})

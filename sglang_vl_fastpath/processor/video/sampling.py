@@ -41,6 +41,8 @@ def plan_video(ctx: RequestContext, request: MediaRequest, probe: VideoProbe) ->
     else:
         plan = _with_min_frames(by_family, probe, options)
     plan = replace(plan, frame_indices=tuple(in_range.start + index for index in plan.frame_indices))
+    if probe.shown_at:
+        plan = replace(plan, timestamps=tuple(probe.shown_at[index] for index in plan.frame_indices))
 
     # 2. Settle the size. The checkpoint's least size gives way to the request.
     if exact_hw := _exact_hw(ctx, request.options, probe, len(plan.frame_indices)):
@@ -67,9 +69,9 @@ def _frames_in_range(request: MediaRequest, probe: VideoProbe) -> range:
         return every_frame
     start = options.video_start or 0
     end = math.inf if options.video_end is None else options.video_end
-    if probe.timestamps:
-        length = probe.timestamps[-1] + 1 / probe.fps
-        found = every_frame[bisect_left(probe.timestamps, start) : bisect_right(probe.timestamps, end)]
+    if times := probe.timestamps or probe.shown_at:
+        length = times[-1] + 1 / probe.fps
+        found = every_frame[bisect_left(times, start) : bisect_right(times, end)]
     else:
         length = probe.duration
         first = math.ceil(min(start, length) * probe.fps)

@@ -1,5 +1,6 @@
 """The right frames at the right times, however a video is stored or sent."""
 
+import asyncio
 import base64
 import io
 from importlib import resources
@@ -13,6 +14,7 @@ import torch
 from parameterized import parameterized
 from PIL import Image, JpegImagePlugin
 
+from sglang_vl_fastpath.processor.output import details
 from sglang_vl_fastpath.processor.video import packets
 from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.compare import assert_identical
@@ -153,6 +155,31 @@ class TestFrameTimes(FixTestCase):
         stock = self.stock(family, [], [clip])
         self.assertNotEqual(self.stamps_of(family, stock), expected)
         assert_identical(result["items"][0]["feature"], stock["items"][0]["feature"])
+
+    @parameterized.expand(product(("qwen2_vl", "qwen2_5_vl"), (0, 3)))
+    def test_a_range_and_the_details_have_them_on_every_model(self, family, start):
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
+        clip = numbered_clip(len(TICKS), ticks=TICKS)
+        with serving(family, "on") as processor:
+            prompt = processor.family.prompt(videos=1)
+            request = GenerateReqInput(
+                text=prompt, video_data=[clip], mm_processor_kwargs={"video_start": start}
+            )
+            setattr(request, details.REPORT, report := details.Report(is_asked_for=True))
+            result = processor.contents(asyncio.run(processor.process_request(request)))
+        [entry] = report.by_row[0]
+        times = [TICKS[number] / 10 for number in self.numbers_of(family, result)]
+        self.assertEqual((entry["frame_seconds"], times[0]), (times, start))
+
+    def test_a_model_that_is_told_no_times_keeps_the_makers_input(self):
+        results = []
+        for setting in ("on", "on,-frame_times"):
+            with serving("qwen2_5_vl", setting) as processor:
+                result = processor.prepared([], [numbered_clip(len(TICKS), ticks=TICKS)])
+                self.assertNotIn("frame_times", parts.used())
+            results.append((result["input_ids"], result["positions"], result["items"][0]["feature"]))
+        assert_identical(*results)
 
     def test_a_container_without_times_keeps_stocks(self):
         clip = numbered_clip(40, "asf", 2)
