@@ -62,6 +62,13 @@ except ValueError as error:
 bodies = json.load(sys.stdin)
 replies = {name: engine.generate(prompt=body.pop("text"), **body) for name, body in bodies.items()}
 print("REPLIES", json.dumps(replies))
+asked = engine.generate(
+    prompt="<|vision_start|><|image_pad|><|vision_end|>?",
+    sampling_params={"max_new_tokens": 1},
+    image_data=bodies["image"]["image_data"],
+    mm_processor_kwargs={"return_media_details": True, "resized_height": 64, "resized_width": 96},
+)
+print("WIDTH", asked["meta_info"]["media_details"][0]["width"])
 engine.shutdown()
 """
 
@@ -120,6 +127,7 @@ class TestWaysToStart(ServerTestCase):
             start_new_session=True,
         )
         self.assertIn("REPLIES", done.stdout, done.stderr[-3000:])
+        self.assertIn("WIDTH 96", done.stdout, done.stderr[-3000:])
         self.assertRegex(done.stdout, "REFUSED .*the limit is")
         self.assertRegex(done.stdout, "CHECKED .*(grid|data) must be a tensor")
         replies = json.loads(done.stdout.partition("REPLIES")[2].splitlines()[0])
