@@ -109,20 +109,24 @@ def seek_only_page(switches: Switches, image: Image.Image) -> int:
 def _seek_each_page(image: Image.Image) -> Iterator[int]:
     """Yields the number of each picture that is no thumbnail or mask, while `image` stands at it."""
     first_size = None
+    is_a_document = False
     pictures = islice(ImageSequence.Iterator(image), 2 * MOST_PAGES + 2)  # each page may have a thumbnail
-    with contextlib.suppress(
-        OSError, SyntaxError, TypeError, ValueError, KeyError
-    ):  # a later entry is damaged
+    try:
         for number, picture in enumerate(pictures):
             tags = cast(TiffImagePlugin.TiffImageFile, picture).tag_v2
             flags = tags.get(ExifTags.Base.NewSubfileType, 0)
             if flags & _THUMBNAIL_OR_MASK:
                 continue
-            is_marked_as_page = flags & _ONE_OF_SEVERAL_PAGES or ExifTags.Base.PageNumber in tags
+            is_marked_as_page = bool(flags & _ONE_OF_SEVERAL_PAGES) or ExifTags.Base.PageNumber in tags
             if first_size and not is_marked_as_page and _looks_like_thumbnail(picture.size, first_size):
                 continue
+            is_a_document = is_marked_as_page or first_size is not None
             first_size = first_size or picture.size
             yield number
+    except (OSError, SyntaxError, TypeError, ValueError, KeyError):
+        # After a photo, an entry that Pillow cannot read may be an editor's own data.
+        if is_a_document:
+            raise UnusableImage("it is a TIFF whose later pages are damaged or cut short") from None
 
 
 def _looks_like_thumbnail(size: tuple[int, int], page_size: tuple[int, int]) -> bool:

@@ -9,7 +9,7 @@ from sglang_vl_fastpath.processor.context import RequestContext
 from sglang_vl_fastpath.processor.hooks import upstream
 from sglang_vl_fastpath.processor.image import metadata, sizing
 from sglang_vl_fastpath.processor.types import LoadedMedia, MediaRequest
-from sglang_vl_fastpath.processor.validation.errors import load_error
+from sglang_vl_fastpath.processor.validation.errors import load_error, naming_image_errors
 
 
 async def split(ctx: RequestContext, loaded: Sequence[LoadedMedia]) -> list[LoadedMedia]:
@@ -35,7 +35,8 @@ async def _page_sizes(ctx: RequestContext, media: LoadedMedia) -> dict[int, Size
         media.request.kind == "image" and metadata.is_tiff(media.content) and "tiff_pages" in ctx.switches
     ):
         return {}
-    sizes = await ctx.workers.load(metadata.page_sizes, media.content)
+    with naming_image_errors(media.request):
+        sizes = await ctx.workers.load(metadata.page_sizes, media.content)
     if len(sizes) > metadata.MOST_PAGES:
         raise load_error(media.request, f"it is a TIFF with more than {metadata.MOST_PAGES} pages")
     return sizes

@@ -230,6 +230,19 @@ class TestImages(ShownTestCase):
                     ValueError, "3 pages.*no room", processor.prepared, [tiff(*pages)], text=expanded
                 )
 
+    @parameterized.expand([("unmarked", {}, 2), ("marked", {254: 2}, 1), ("numbered", {297: (0, 3)}, 1)])
+    def test_a_document_that_breaks_off_is_refused(self, _, tags, whole_pages):
+        pages = [(picture(320, 256, seed), tags) for seed in range(3)]
+        cut = tiff(*pages)[: len(tiff(*pages[:whole_pages])) + 16]
+        with serving("qwen3_vl", "on") as processor:
+            self.assertRaisesRegex(ValueError, "later pages are damaged", processor.prepared, [cut])
+
+    def test_a_photo_with_an_unreadable_entry_after_it_is_served(self):
+        photo = picture(320, 256), {}
+        cut = tiff(photo, (picture(80, 64), {}))[: len(tiff(photo)) + 16]
+        with serving("qwen3_vl", "on") as processor:
+            assert_identical(*(features(processor.prepared([file])) for file in (cut, tiff(photo))))
+
     def test_pages_are_within_the_usual_limits(self):
         scan = tiff((picture(400, 352), {}), *[(picture(640, 480), {})] * 3)  # each page has its own size
         limits = {
