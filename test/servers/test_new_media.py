@@ -63,6 +63,7 @@ class TestNewMedia(ServerTestCase):
         ]
     )
     @pytest.mark.rare
+    @pytest.mark.also_on("older_sglang_rarely", case="tensor_parallel")
     def test_deployments(self, _, family, ranks, replicas, *flags):
         self.addCleanup(retire, family)
         command = STOCK if replicas > 1 else None  # tokenizer workers cannot start from a forked server

@@ -68,7 +68,9 @@ def verdict(family, edits):
         parts.prepare_imports()
         parts.start_ranks()
         logger.addHandler(logging.StreamHandler(log := io.StringIO()))
-        (stock, _), (ours, used), difference = results(family, "off"), results(family, "exact"), None
+        stock, _ = results(family, "off")
+        ours, used = results(family, "exact,-skip_frames")  # which would log that a GIF is not its codec
+        difference = None
         try:
             assert_identical(ours, stock)
         except AssertionError as error:

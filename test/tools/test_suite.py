@@ -55,3 +55,8 @@ class TestParts(unittest.TestCase):
         self.run_suite("--all")
         (self.root / "new.py").touch()
         self.assertEqual(self.run_suite("--all"), (0, "ab"))
+
+    def test_another_sglang_starts_again(self):
+        self.run_suite("--all")
+        with mock.patch.dict("os.environ", SGLANG_VERSION="9.9"):
+            self.assertEqual(self.run_suite("--all"), (0, "ab"))

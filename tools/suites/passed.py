@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -34,9 +35,9 @@ class PassedParts:
 
 
 def _digest_of_tree(root: Path) -> str:
-    """Returns a digest of every file that git tracks or would track, as it is on the disk."""
+    """Returns a digest of every file that git tracks or would track, and of the SGLang that is chosen."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(os.environ.get("SGLANG_VERSION", "").encode())
     for name in sorted(subprocess.check_output(command, cwd=root, text=True).split("\0")):
         if (root / name).is_file():
             digest.update(name.encode() + hashlib.sha256((root / name).read_bytes()).digest())

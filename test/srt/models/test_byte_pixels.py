@@ -17,7 +17,7 @@ from sglang_vl_fastpath.testing.families import FAMILIES, TOWERS
 from sglang_vl_fastpath.testing.samples import encode_image, mp4_clip, picture
 from support import TestCase
 from support.faults import process, serving
-from support.prefill import fresh, prepared
+from support.prefill import SPANNING, fresh, prepared
 
 BYTES = "off,+byte_pixels,+qwen_pixels,+glm_pixels"
 AS_STOCK = "on,-fixes,-chat_prefix"
@@ -119,9 +119,11 @@ class TestBytePixels(TestCase):
 
     def test_values_that_are_no_table_go_as_they_are(self):
         with serving("qwen2_5_vl", "on") as processor:
-            item, _ = sent(processor, [], [torch.rand(4, 3, 56, 56) * 255])  # two time steps
-            self.assertNotIn(byte_tables.KEY, item.model_specific_data)
-            self.assertTrue(item.feature.is_floating_point())
+            items = sent(processor, [], [torch.rand(4, 3, 56, 56) * 255])
+            self.assertEqual(len(items), 1 if "qwen2_5_vl" in SPANNING else 2)  # one for each time step
+            for item in items:
+                self.assertNotIn(byte_tables.KEY, item.model_specific_data)
+                self.assertTrue(item.feature.is_floating_point())
 
     @parameterized.expand([("on", False), ("on,+byte_pixels", True)])
     def test_other_nodes_get_bytes_once_it_is_named(self, setting, expected):
