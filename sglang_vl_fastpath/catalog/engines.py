@@ -7,7 +7,7 @@ from sglang_vl_fastpath.catalog.reports import REPORTS
 from sglang_vl_fastpath.common.determinism import why_exact
 from sglang_vl_fastpath.patcher.engine import Engine
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 
 _DIGESTS = os.path.join(os.path.dirname(__file__), "digests.json")
 patching = Engine(RECORDS, _DIGESTS, why_exact)
