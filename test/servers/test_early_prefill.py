@@ -3,6 +3,7 @@
 import importlib.metadata
 import re
 import tempfile
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_vl_fastpath.testing import answers
 from sglang_vl_fastpath.testing.server import IMPORT_FIRST
-from support.early import HOLDING, body, flag, long_clip, pages, wait_until
+from support.early import HOLDING, STALLING, body, flag, long_clip, pages, wait_until
 from support.servers import (
     NO_CACHE,
     OVERLAP,
@@ -70,7 +71,7 @@ class EarlyPrefillTestCase(ServerTestCase):
         cls.folder = cls.enterClassContext(tempfile.TemporaryDirectory())
         key = uuid.uuid4().hex  # SGLang pauses only for an administrator
         flags = ("--chunked-prefill-size", "8192", "--dtype", "float32", "--enable-metrics", *flags)
-        prelude = HOLDING.format(folder=cls.folder) + prelude
+        prelude = (HOLDING + STALLING).format(folder=cls.folder) + prelude
         server = server_for(
             family or cls.family, "on", *flags, "--admin-api-key", key, env=NO_CACHE, prelude=prelude
         )
@@ -224,6 +225,22 @@ class TestEarlyPrefill(EarlyPrefillTestCase):
             ask(self.server, body(self.family, pages()))
             self.assertEqual(self.server.log()[start:].count("Prefill batch"), 1)
         waiting.result().raise_for_status()
+
+    @parameterized.expand([("alone", 0, "fast"), ("with_a_queue", 1, "stock")])
+    def test_a_slow_early_request_is_given_up_only_if_others_wait(self, _, others, series):
+        before, start = calls(self.server, series), len(self.server.log())
+        with ThreadPoolExecutor(2) as pool, flag(self.folder, "STALL"):
+            replies = [pool.submit(self.server.post, "/generate", body(self.family, pages()))]
+            wait_until(lambda: "The tower stalls" in self.server.log()[start:], self.server)
+            replies += [pool.submit(self.server.post, "/generate", body(self.family)) for _ in range(others)]
+            time.sleep(2.5)  # its patience is one second
+            if others:
+                wait_until(lambda: calls(self.server, series) > before, self.server)
+        for reply in replies:
+            reply.result().raise_for_status()
+        self.assertEqual(calls(self.server, series), before + 1)
+        if not others:
+            self.assertEqual(replies[0].result().json()["meta_info"]["cached_tokens"], 0)
 
 
 @pytest.mark.rare

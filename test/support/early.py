@@ -1,4 +1,4 @@
-"""Requests whose media is long enough for an early prefill, and a way to hold their last stretch back."""
+"""Requests whose media is long enough for an early prefill, and ways to hold a step of it back."""
 
 import contextlib
 import functools
@@ -26,6 +26,18 @@ def hold(module):
     module.StretchDecoder.decode_next = held
 
 wrapt.register_post_import_hook(hold, "sglang_vl_fastpath.processor.video.decode")
+"""
+# While the file STALL exists, Qwen3-VL's tower waits.
+STALLING = """
+import torch
+
+def stall(module, args):
+    if type(module).__name__ == "Qwen3VLMoeVisionModel" and os.path.exists({folder!r} + "/STALL"):
+        os.write(2, b"The tower stalls.\\n")
+        while os.path.exists({folder!r} + "/STALL"):
+            time.sleep(0.01)
+
+torch.nn.modules.module.register_module_forward_pre_hook(stall)
 """
 
 

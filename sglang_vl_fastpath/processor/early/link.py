@@ -83,7 +83,7 @@ class SchedulerLink:
         """
         manager = self._manager
         early = upstream.load(upstream.Generations).GenerateReqInput(
-            rid=f"{request.rid}-early-{uuid.uuid4().hex}",  # an abort of the request finds it by this prefix
+            rid=_early_prefix(request) + uuid.uuid4().hex,
             input_ids=[0],  # `build` has the real ones
             sampling_params={"max_new_tokens": 0, "min_new_tokens": 0},
             extra_key=request.extra_key,
@@ -125,10 +125,17 @@ class SchedulerLink:
             raise
 
     def _unanswered(self, request: upstream.Request) -> list[upstream.RequestState]:
-        """Returns the states of the other requests that have no token yet."""
-        states = self._manager.rid_to_state
+        """Returns the states of the other requests that have no token yet. Its own early one is no other."""
+        prefix = _early_prefix(request)
         return [
             state
-            for rid, state in states.items()
-            if rid != request.rid and not state.time_stats.first_token_time
+            for rid, state in self._manager.rid_to_state.items()
+            if rid != request.rid
+            and not str(rid).startswith(prefix)
+            and not state.time_stats.first_token_time
         ]
+
+
+def _early_prefix(request: upstream.Request) -> str:
+    """Returns how the ids of its early requests start. An abort of the request finds them by that."""
+    return f"{request.rid}-early-"
