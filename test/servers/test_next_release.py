@@ -20,7 +20,7 @@ from support.servers import NO_CACHE, ServerTestCase, ask, ask_all, live, right_
 
 FAMILY = "qwen3_vl"
 # The release before this one has no record of it.
-NEW_FLAGS = ("--mm-io-worker-num", "3") if is_old_line() else ("--allow-local-media-files",)
+NEW_FLAGS = ("--mm-io-worker-num", "3") if is_old_line() else ("--media-url-timeout", "17")
 ANOTHER_FILTER = """
 import sys
 from unittest import mock
