@@ -41,7 +41,7 @@ def _cells(row: Row) -> list[str]:
 
 def _change(row: Row) -> str:
     scale, unit = (1000, " s") if row.unit == "ms" else (1, "")
-    form = ".2g" if unit else ",.0f"
+    form = ".2g" if unit or row.metric == _PASSES else ",.0f"  # a part of a video may be encoded twice
     change = " → ".join(f"{median(side) / scale:{form}}{unit}" for side in list(row.samples.values())[:2])
     return change if (ratio := row.ratio()) and ratio.verdict == "better" else f"{change}, within noise"
 
