@@ -52,10 +52,10 @@ class TestSettings(unittest.TestCase):
     @parameterized.expand(
         [
             ("off,+cu_seqlens", set()),
-            ("off,+glm_pixels", {"processor_choice", "glm_processor", *OF_THE_ROUTES}),
+            ("off,+glm_pixels", {"processor_choice", "glm_processor", "embedding_salts", *OF_THE_ROUTES}),
             (
                 "off,+qwen_checks",
-                {"processor_choice", "qwen_processor", "encoder_pipeline", *OF_THE_ROUTES},
+                {"processor_choice", "qwen_processor", "encoder_pipeline", "embedding_salts", *OF_THE_ROUTES},
             ),
         ]
     )
