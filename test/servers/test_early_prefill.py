@@ -24,6 +24,7 @@ from support.servers import (
     passes_during,
     prefilled,
     server_for,
+    settled_log,
     with_a_silent_tower,
 )
 
@@ -219,11 +220,11 @@ class TestEarlyPrefill(EarlyPrefillTestCase):
         """While another request waits for its first token, the scheduler gets no early request."""
         other = body(self.family, videos=[long_clip(1)], session_id="other")
         with ThreadPoolExecutor(1) as pool, flag(self.folder, "HOLD"):
-            start = len(self.server.log())
+            start = len(settled_log(self.server))
             waiting = pool.submit(self.server.post, "/generate", other)
             wait_until(lambda: "Receive: obj" in self.server.log()[start:], self.server)
             ask(self.server, body(self.family, pages()))
-            self.assertEqual(self.server.log()[start:].count("Prefill batch"), 1)
+            self.assertEqual(settled_log(self.server)[start:].count("Prefill batch"), 1)
         waiting.result().raise_for_status()
 
     @parameterized.expand([("alone", 0, "fast"), ("with_a_queue", 1, "stock")])

@@ -17,7 +17,6 @@ from sglang_vl_fastpath.testing import parts
 from sglang_vl_fastpath.testing.families import family_named
 from sglang_vl_fastpath.testing.samples import data_url, encode_image, mp4_clip, picture
 from support import route_bodies
-from support.early import wait_until
 from support.faults import edited_checkpoint
 from support.fixes import is_old_line
 from support.forked import ForkedServer
@@ -219,7 +218,6 @@ class TestRouteContract(ServerTestCase):
                 body = {"text": "Private words. " * 20 + family_named(FAMILY).prompt(images=1)}
                 before = prefilled(self.server)
                 reply = self.post("/encode", body | {"image_data": url, "cache_salt": salt})
-                wait_until(lambda: prefilled(self.server) > before, self.server)
                 return (prefilled(self.server) - before) / reply["meta_info"]["prompt_tokens"]
 
             first, again, other = map(prefilled_for, ("c", "c", "d"))

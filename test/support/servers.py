@@ -83,9 +83,15 @@ def passes_during(server, action):
     return result, [count - before.get(pid, 0) for pid, count in server.tower_passes().items()]
 
 
+def settled_log(server):
+    """The scheduler logs a batch after it has sent the replies, and answers /server_info after that."""
+    server.get("/server_info").raise_for_status()
+    return server.log()
+
+
 def prefilled(server):
     """All the tokens that its scheduler has computed for prompts."""
-    return sum(map(int, re.findall(r"#new-token: (\d+)", server.log())))
+    return sum(map(int, re.findall(r"#new-token: (\d+)", settled_log(server))))
 
 
 def users_of(server, name):
