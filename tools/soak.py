@@ -39,6 +39,10 @@ DESCRIPTOR_LIMIT = 8  # a pool's thread that starts late may open a few
 # A server differs from itself by rounding when requests are batched differently.
 LOGPROB_LIMIT = 0.07
 FLAGS = ["--chunked-prefill-size", "512"]  # so that chunks end inside these small items
+# On a CPU, torch keeps oneDNN's kernels for each shape that it has seen, up to a limit. Under ever-new sizes
+# they grow to a gigabyte, which would hide a leak or pass for one.
+SMALL_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
+BUDGETS = ("SGLANG_VL_FASTPATH_CACHE_MB", "SGLANG_VL_FASTPATH_EMBEDDING_MB")
 
 
 class Reply(NamedTuple):
@@ -175,7 +179,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--cache-mb", type=int, default=32, help="the media cache's budget; a small one evicts"
+        "--cache-mb", type=int, default=32, help="the budget of each cache; a small one evicts"
     )
     parser.add_argument("--shm-mb", type=int, default=0, help="run with a /dev/shm of its own, of this size")
     args = parser.parse_args()
@@ -189,7 +193,8 @@ def parse_arguments() -> argparse.Namespace:
 def soak(args: argparse.Namespace) -> list[str]:
     oracle_setting = oracle_for(args.setting)
     has_cache = selects_cache(args.setting) and args.cache_mb > 0
-    env = generated_model_env(args.family) | {"SGLANG_VL_FASTPATH_CACHE_MB": str(args.cache_mb)}
+    budgets = dict.fromkeys(BUDGETS, str(args.cache_mb))
+    env = generated_model_env(args.family) | SMALL_KERNEL_CACHES | budgets
     with contextlib.ExitStack() as stack:
         servers = [
             Server(checkpoint(args.family), setting, [*generated_model_flags(), *FLAGS], env=env)
