@@ -66,14 +66,15 @@ def position_data(sglang_items: Sequence[upstream.Item]) -> dict[str, torch.Tens
 def place_items(ctx: RequestContext, placed: Sequence[tuple[PreparedItem, Spans]]) -> list[upstream.Item]:
     """Returns SGLang's items, each at its spans of the prompt."""
     keeps_embeddings = "embedding_cache" in ctx.switches and ctx.cache is not None and ctx.cache.media_returns
+    tenant = key_of("tenant", ctx.tenant)
     sglang_items = []
     for item, spans in placed:
         sglang_item = build_item(ctx, item)
         sglang_item.offsets = spans
         if keeps_embeddings and item.identity and len(item.contents) == 1:  # SGLang must not hash the mark
-            sglang_item.model_specific_data[KEEP] = key_of("tenant", ctx.tenant)
+            sglang_item.model_specific_data[KEEP] = tenant
         if ctx.hashes_tenant:
-            sglang_item.model_specific_data[SALT] = key_of("tenant", ctx.tenant)
+            sglang_item.model_specific_data[SALT] = tenant
         sglang_items.append(sglang_item)
     return sglang_items
 
