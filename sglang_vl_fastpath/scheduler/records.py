@@ -203,6 +203,7 @@ _PATCHES = (
             reads=protocols("NamespacedRequest", "Inputs", "Item"),
         ),
         needs=_ANY_PROCESSOR,
+        uses=("encode_once",),
         is_internal=True,
     ),
     Patch(

@@ -1,15 +1,18 @@
-"""The scheduler's host work: decode positions, padding and the warm-up."""
+"""The scheduler's host work: decode positions, padding, salts and the warm-up."""
 
 import random
 from array import array
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from parameterized import parameterized
 
+from sglang_vl_fastpath.common.item_marks import SALT
 from sglang_vl_fastpath.testing import parts, steps
 from sglang_vl_fastpath.testing.compare import assert_identical
 from support import TestCase, outcome, run_python
+from support.prefill import fresh
 
 # Real head counts, the warm-up image's grid, and then a real image, on both of attention's paths
 COMPILATIONS = """
@@ -46,6 +49,25 @@ def both(function, patch):
     with parts.setting(f"off,+{patch}"):
         assert_identical(outcome(function), stock, strides=True)
         return patch in parts.used()
+
+
+class TestEmbeddingSalts(TestCase):
+    @parameterized.expand([("on", 1, "tenant"), ("on", 2, None), ("on,+encode_once", 2, "tenant")])
+    def test_ranks_that_may_differ_keep_stocks_namespace(self, setting, ranks, expected):
+        from sglang.srt.managers.scheduler import Req
+        from sglang.srt.sampling.sampling_params import SamplingParams
+
+        ids, media = fresh("qwen3_vl", "image")
+        request = Req("rid", "", array("q", ids), SamplingParams())
+        [item] = media.mm_items
+        item.model_specific_data = {**item.model_specific_data, SALT: "tenant"}
+        parallel = SimpleNamespace(tp_size=ranks, nnodes=ranks)
+        with (
+            parts.setting(setting),
+            mock.patch("sglang.srt.runtime_context.get_parallel", return_value=parallel),
+        ):
+            request.extend_image_inputs(media)
+        self.assertEqual(request.extra_key, expected)
 
 
 class TestDecodePositions(TestCase):
