@@ -94,10 +94,11 @@ class TestVerdict(unittest.TestCase):
         for owner, size in (("70-71", 1), ("70-72", 2), ("60-70", 4)):
             (folder := shm / f"sglang_vl_fastpath-4026-{owner}-abc").mkdir()
             (folder / "item").write_bytes(bytes(size))
+            (folder / "link").hardlink_to(folder / "item")
         seen.note_kept(kept_files(70, shm))
         shutil.rmtree(shm / "sglang_vl_fastpath-4026-70-71-abc")
         seen.note_kept(kept_files(70, shm))
-        self.assertEqual((seen.most_kept, seen.evictions), (3, 1))
+        self.assertEqual((seen.most_kept, seen.evictions), (3, 2))
 
 
 class TestSmallShm(unittest.TestCase):

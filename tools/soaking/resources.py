@@ -32,9 +32,12 @@ def kept_files(server_pid: int, shm: Path = SHM) -> dict[Path, int]:
             with contextlib.suppress(FileNotFoundError):
                 files += folder.iterdir()
     sizes = {}
+    inodes = set()
     for file in files:
         with contextlib.suppress(FileNotFoundError):
-            sizes[file] = file.stat().st_size
+            stat = file.stat()
+            sizes[file] = 0 if stat.st_ino in inodes else stat.st_size  # a note is linked under each name
+            inodes.add(stat.st_ino)
     return sizes
 
 
