@@ -47,6 +47,9 @@ class Store:
         self._workers = workers
         self._folder = Folder(os.getppid() if workers > 1 else os.getpid())
         self._lock = threading.Lock()
+        # This is held until a removed entry's files are gone, so that no thread fills their room too early.
+        # Look-ups need only `_lock`, which is taken second.
+        self._removal_lock = threading.Lock()
         self._entries = self._no_entries()
         self._epoch = self._new_file(".epoch")
 
@@ -101,10 +104,12 @@ class Store:
         files = EntryFiles(
             [segment, segment.with_suffix(".note")], _in_pages(tensor.nbytes) + _in_pages(len(record))
         )
-        if not tensor.numel() or epoch != self.epoch() or not self._reserve(segment.name, files, is_proven):
+        if not tensor.numel() or epoch != self.epoch():
             return None
         kept = None
         try:
+            if not self._reserve(segment.name, files, is_proven):
+                return None
             _write(segment, tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
             _write(files.paths[1], record)
             with self._lock:
@@ -116,9 +121,7 @@ class Store:
             raise
         finally:
             if kept is None:
-                with self._lock:
-                    self._entries.forget(segment.name)
-                _unlink(files.paths)
+                self._remove(segment.name, files)
         return kept
 
     def make_room(self, size: int) -> None:
@@ -142,14 +145,13 @@ class Store:
                 return left
             try:
                 last_use = files.paths[0].stat().st_mtime  # any worker may have used it
-            except FileNotFoundError:  # it is still being written, or has just gone
+            except FileNotFoundError:  # it has just gone
                 last_use = time.time()
-            with self._lock:
-                if last_use + lifetime > time.time():
+            if last_use + lifetime > time.time():
+                with self._lock:
                     self._entries.postpone(segment, last_use)
-                    continue
-                self._entries.forget(segment)
-            _unlink(files.paths[::-1])
+            else:
+                self._remove(segment, files)
 
     def take_evictions(self) -> int:
         """Returns the number of evictions since this was last called."""
@@ -189,6 +191,8 @@ class Store:
             return False
         with self._lock:
             self.is_short_of_shm &= self._entries.size + files.size <= self.budget
+            for path in files.paths:  # made now, so that an eviction before the write still removes them
+                path.touch(0o600, exist_ok=False)
             self._entries.add(segment, files, is_proven)
         self._remove_evicted()
         return True
@@ -211,18 +215,23 @@ class Store:
             self._remove_evicted()
 
     def _remove_evicted(self) -> None:
-        with self._lock:
-            evicted, self._entries.evicted = self._entries.evicted, []
-            self.evictions += len(evicted)
-        for files in evicted:
-            _unlink(
-                files.paths[::-1]
-            )  # the names go first, so that no reader finds a note without its segment
+        with self._removal_lock:
+            with self._lock:
+                evicted, self._entries.evicted = self._entries.evicted, []
+                self.evictions += len(evicted)
+            for files in evicted:
+                _unlink_entry(files)
+
+    def _remove(self, segment: str, files: EntryFiles) -> None:
+        with self._removal_lock:
+            with self._lock:
+                self._entries.forget(segment)
+            _unlink_entry(files)
 
 
 def _take_hit_mark(files: EntryFiles) -> bool:
     """Returns whether another worker has used the entry since this was last called."""
-    with contextlib.suppress(FileNotFoundError):  # it is still being written, or has been cleared
+    with contextlib.suppress(FileNotFoundError):  # it has been cleared
         if files.paths[1].stat().st_mtime_ns == _HIT:
             os.utime(files.paths[1])
             return True
@@ -238,8 +247,13 @@ def _in_pages(size: int) -> int:
 
 
 def _write(path: Path, data: bytes | memoryview) -> None:
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    """Fills a reserved file. Raises FileNotFoundError if that has been evicted."""
+    with open(path, "r+b") as file:
         file.write(data)
+
+
+def _unlink_entry(files: EntryFiles) -> None:
+    _unlink(files.paths[::-1])  # the names go first, so that no reader finds a note without its segment
 
 
 def _unlink(paths: Sequence[Path]) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -73,6 +74,38 @@ class TestStore(TestCase):
         for number in range(20):
             put(store, f"page {number}")
         self.assertEqual(sorted(store.get(chat)), chat)
+
+    def test_room_is_not_used_while_another_thread_still_frees_it(self):
+        store, is_removing, is_measured = self.store(4 * MIB), threading.Event(), threading.Event()
+        put(store, "old", 3.5)
+
+        def slow_unlink(paths, original=store_module._unlink):
+            is_removing.set()
+            is_measured.wait(0.3)
+            original(paths)
+
+        with mock.patch.object(store_module, "_unlink", slow_unlink), ThreadPoolExecutor(1) as pool:
+            pool.submit(put, store, "a")
+            is_removing.wait()
+            put(store, "bb")
+            size = bytes_in(store._folder.path)
+            is_measured.set()
+        self.assertLessEqual(size, 4 * MIB)
+        self.assertEqual(sorted(store.get(["old", "a", "bb"])), ["a", "bb"])
+
+    def test_an_entry_that_is_evicted_before_it_is_written_takes_no_room(self):
+        store, sizes, rivals = self.store(4 * MIB), [], ["bb"]
+
+        def late_write(path, data, original=store_module._write):
+            if rivals:
+                put(store, rivals.pop(), 3)
+            original(path, data)
+            sizes.append(bytes_in(store._folder.path))
+
+        with mock.patch.object(store_module, "_write", late_write):
+            self.assertIsNone(put(store, "a", 3))
+        self.assertLessEqual(max(sizes), 4 * MIB)
+        self.assertEqual(list(store.get(["a", "bb"])), ["bb"])
 
     def test_what_is_written_during_a_clear_is_counted(self):
         store = self.store(4 * MIB)
